@@ -1,0 +1,73 @@
+"""Codes narrower than a dtype, packed along one axis into unsigned words, lowest bits first.
+
+A width that is not a power of two is split into planes that are (6 = 4 + 2), low bits first. Each
+plane is packed by itself, and the planes are concatenated.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def _planes(bits: int) -> Iterator[tuple[int, int]]:
+    """(first bit, width) of each plane."""
+    start = 0
+    for width in (8, 4, 2, 1):
+        if bits & width:
+            yield start, width
+            start += width
+
+
+def word_dtype(length: int, bits: int) -> Any:
+    """uint32, which computes fastest, unless its padding would add over 1% to uint8's size."""
+    in_bytes = packed_length(length, bits, jnp.uint8)
+    return jnp.uint32 if 4 * packed_length(length, bits, jnp.uint32) <= 1.01 * in_bytes else jnp.uint8
+
+
+def packed_length(length: int, bits: int, word: Any) -> int:
+    """How many words hold `length` codes."""
+    return sum(-(-length * width // jnp.iinfo(word).bits) for _, width in _planes(bits))
+
+
+def pack(codes: Array, bits: int, axis: int, word: Any) -> Array:
+    """Packs the low `bits` bits of integer or boolean `codes`. Padding bits are zero."""
+    before, length, after = codes.shape[:axis], codes.shape[axis], codes.shape[axis + 1 :]
+    planes = []
+    for start, width in _planes(bits):
+        count = jnp.iinfo(word).bits // width
+        plane = (codes >> start if start else codes).astype(word) & word(2**width - 1)
+        if length % count:
+            padding = [(0, -length % count if i == axis else 0) for i in range(codes.ndim)]
+            plane = jnp.pad(plane, padding)
+        plane = plane.reshape(*before, plane.shape[axis] // count, count, *after)
+        shifts = lax.broadcasted_iota(word, plane.shape, axis + 1) * word(width)
+        planes.append((plane << shifts).sum(axis + 1, dtype=word))
+    return jnp.concatenate(planes, axis)
+
+
+def unpack(words: Array, bits: int, axis: int, length: int) -> Array:
+    """The `length` codes that `pack` put along `axis`, as int32."""
+    before, after, word = words.shape[:axis], words.shape[axis + 1 :], words.dtype.type
+    planes, offset = [], 0
+    for start, width in _planes(bits):
+        count, size = jnp.iinfo(word).bits // width, packed_length(length, width, word)
+        plane = jnp.expand_dims(lax.slice_in_dim(words, offset, offset + size, axis=axis), axis + 1)
+        shifts = lax.broadcasted_iota(word, (*before, size, count, *after), axis + 1) * word(width)
+        plane = ((plane >> shifts) & word(2**width - 1)).reshape(*before, size * count, *after)
+        plane = lax.slice_in_dim(plane, 0, length, axis=axis).astype(jnp.int32)
+        planes.append(plane << start if start else plane)
+        offset += size
+    return sum(planes[1:], planes[0])
+
+
+def pack_mask(mask: Array) -> Array:
+    """One bit for each boolean, in bytes along the last axis."""
+    mask = jnp.atleast_1d(mask)
+    return pack(mask, 1, mask.ndim - 1, jnp.uint8)
+
+
+def unpack_mask(words: Array, shape: tuple[int, ...]) -> Array:
+    """The booleans of `shape` that `pack_mask` packed."""
+    return (unpack(words, 1, words.ndim - 1, shape[-1] if shape else 1) != 0).reshape(shape)

@@ -1,0 +1,43 @@
+"""Reductions that never lose a NaN and never overflow. All keep the reduced axes."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qscale.numerics.formats import TINY
+from qscale.numerics.groups import Axes
+
+# On the CPU backend of these versions, `max` and `min` drop NaN from 4096 elements up.
+_MAX_DROPS_NAN = jax.__version_info__ < (0, 12)
+
+
+def _restore_nan(result: Array, x: Array, axes: Axes) -> Array:
+    if not _MAX_DROPS_NAN:
+        return result
+
+    def restored() -> Array:
+        # A sum is the one other reduction that reads x without making a copy of it.
+        return jnp.where(jnp.isnan(jnp.abs(x).sum(axes, keepdims=True)), jnp.nan, result)
+
+    return lax.platform_dependent(cpu=restored, default=lambda: result)
+
+
+def absmax(x: Array, axes: Axes) -> Array:
+    """max|x|."""
+    return _restore_nan(jnp.abs(x).max(axes, keepdims=True), x, axes)
+
+
+def extent(x: Array, axes: Axes) -> tuple[Array, Array]:
+    """How far x reaches below zero and above it. A NaN shows in the second."""
+    below, above = -x.min(axes, keepdims=True), x.max(axes, keepdims=True)
+    return jnp.maximum(below, 0), _restore_nan(jnp.maximum(above, 0), x, axes)
+
+
+def power_mean(x: Array, axes: Axes, power: int) -> Array:
+    """mean|x| for power 1, and the RMS for power 2."""
+    unit = jnp.clip(absmax(x, axes), TINY, 1 / TINY)
+    count = math.prod(x.shape[a] for a in axes)
+    mean = (jnp.abs(x / unit) ** power).sum(axes, keepdims=True) / count
+    return unit * (mean if power == 1 else jnp.sqrt(mean))

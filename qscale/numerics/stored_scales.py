@@ -1,0 +1,204 @@
+"""Scale rules with state: a running range, and ranges that training learns.
+
+For these rules `measure` gives the state to start from, and `qscale.calibrate` stores it.
+"""
+
+import abc
+import dataclasses
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qscale.numerics import reductions
+from qscale.numerics.formats import HUGE, TINY, Format, Integer, round_to_integer
+from qscale.numerics.groups import Axes
+from qscale.numerics.scales import AbsMean, Grid, Scale, ScaleRule, State, default_rule
+from qscale.numerics.tangents import with_value
+
+
+class StoredRule(ScaleRule):
+    """A rule whose state outlives a call."""
+
+    measured = False
+
+    @abc.abstractmethod
+    def names(self, grid: Grid) -> tuple[str, ...]:
+        """The entries of the state."""
+
+    def pools_by_max(self, grid: Grid) -> bool:
+        """Whether measurements of several batches or devices pool by maximum, or else by mean."""
+        return False
+
+    def constrain(self, state: State, grid: Grid) -> State:
+        """The state as it is used. An optimizer may have driven the stored one anywhere."""
+        return state
+
+
+@dataclasses.dataclass(frozen=True)
+class Ema(StoredRule):
+    """A running mean of the range that the format's default rule measures.
+
+    A call uses the stored range and updates it afterwards, so no output depends on its batch.
+    """
+
+    decay: float = 0.99
+    collection = "quant"
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.decay <= 1:
+            raise ValueError(f"Ema's decay must be in [0, 1], got {self.decay!r}.")
+
+    def check(self, format: Format) -> None:
+        self._require(format, default_rule(format).measured, "formats with a measured default")
+
+    def names(self, grid: Grid) -> tuple[str, ...]:
+        return ("below", "above") if grid.low == 0 else ("range",)
+
+    def pools_by_max(self, grid: Grid) -> bool:
+        return not isinstance(default_rule(grid.format), AbsMean)
+
+    def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
+        return default_rule(grid.format).measure(x, axes, grid)
+
+    def scale(self, state: State, grid: Grid) -> Scale:
+        return default_rule(grid.format).scale(state, grid)
+
+    def update(self, old: Array, new: Array) -> Array:
+        """One step of the mean. A batch that diverged, which a loss scaler skips, leaves it."""
+        return jnp.where(jnp.isfinite(new), self.decay * old + (1 - self.decay) * new, old)
+
+
+def positive(value: Array) -> Array:
+    """max(|value|, tiny), with a gradient that never stops."""
+    magnitude = jnp.abs(value)
+    return with_value(magnitude, jnp.clip(magnitude, TINY, HUGE))
+
+
+class LearnedRule(StoredRule):
+    """A rule whose state is parameters."""
+
+    collection = "params"
+
+    def check(self, format: Format) -> None:
+        self._require(format, isinstance(format, Integer), "integer formats")
+
+    def constrain(self, state: State, grid: Grid) -> State:
+        return {name: positive(value) for name, value in state.items()}
+
+    @abc.abstractmethod
+    def partials(self, x: Array, v: Array, state: State, grid: Grid, count: int) -> State:
+        """∂y/∂state for each element. `count` elements of one example share a state."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Lsq(LearnedRule):
+    """Learned step size (Esser et al. 2020)."""
+
+    narrow = False
+
+    def names(self, grid: Grid) -> tuple[str, ...]:
+        return ("step",)
+
+    def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
+        return {"step": reductions.power_mean(x, axes, 1) * (2 / math.sqrt(grid.high))}
+
+    def scale(self, state: State, grid: Grid) -> Scale:
+        return Scale(state["step"])
+
+    def inside(self, x: Array, v: Array, state: State, grid: Grid) -> Array:
+        return (grid.low < v) & (v < grid.high)
+
+    def partials(self, x: Array, v: Array, state: State, grid: Grid, count: int) -> State:
+        level = round_to_integer(jnp.clip(v, grid.low, grid.high))
+        slope = jnp.where(self.inside(x, v, state, grid), level - v, level)
+        return {"step": slope / math.sqrt(max(count, 1) * grid.high)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pact(LearnedRule):
+    """A learned upper clip for unsigned formats (Choi et al. 2018). Give it weight decay."""
+
+    def check(self, format: Format) -> None:
+        self._require(format, format.low == 0, "the uint formats")
+
+    def names(self, grid: Grid) -> tuple[str, ...]:
+        return ("clip",)
+
+    def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
+        return {"clip": reductions.extent(x, axes)[1]}
+
+    def scale(self, state: State, grid: Grid) -> Scale:
+        return Scale(jnp.maximum(state["clip"] / grid.high, TINY))
+
+    def inside(self, x: Array, v: Array, state: State, grid: Grid) -> Array:
+        return (x >= 0) & (x < state["clip"])
+
+    def partials(self, x: Array, v: Array, state: State, grid: Grid, count: int) -> State:
+        return {"clip": (x >= state["clip"]).astype(jnp.float32)}
+
+
+@dataclasses.dataclass(frozen=True)
+class StepAndRange(LearnedRule):
+    """A learned step and range, and so a learned bit width (Uhlich et al. 2020).
+
+    The format's width is the most that a layer can take, and the width that it starts at.
+
+    Attributes:
+        min_bits: The least width that a layer can take.
+        power_of_two: Whether the step is rounded to a power of two.
+    """
+
+    min_bits: int = 2
+    power_of_two: bool = False
+
+    def check(self, format: Format) -> None:
+        super().check(format)
+        least = 1 + (format.low < 0)
+        if not isinstance(self.min_bits, int) or not least <= self.min_bits <= format.bits:
+            raise ValueError(
+                f"min_bits must be from {least} to {format.bits} for {format.name!r}, "
+                f"got {self.min_bits!r}."
+            )
+
+    def names(self, grid: Grid) -> tuple[str, ...]:
+        return ("step", "range")
+
+    def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
+        largest = reductions.absmax(x, axes)
+        return {"step": largest / grid.high, "range": largest}
+
+    def constrain(self, state: State, grid: Grid) -> State:
+        state = super().constrain(state, grid)
+        step, limit = state["step"], state["range"]
+        fewest = 2 ** (self.min_bits - (grid.low < 0)) - 1
+        used = jnp.maximum(jnp.clip(step, limit / grid.high, limit / fewest), TINY)
+        if self.power_of_two:
+            used = jnp.ldexp(1.0, jnp.round(jnp.log2(used)).astype(jnp.int32))
+        return {"step": with_value(step, used), "range": limit}
+
+    def scale(self, state: State, grid: Grid) -> Scale:
+        return Scale(state["step"])
+
+    def bounds(self, state: State, grid: Grid) -> tuple[float | Array, float | Array]:
+        high = jnp.minimum(round_to_integer(state["range"] / state["step"]), grid.high)
+        return (-high if grid.low < 0 else 0), high
+
+    def inside(self, x: Array, v: Array, state: State, grid: Grid) -> Array:
+        return (x >= (-state["range"] if grid.low < 0 else 0)) & (x <= state["range"])
+
+    def partials(self, x: Array, v: Array, state: State, grid: Grid, count: int) -> State:
+        limit = state["range"]
+        clipped = jnp.clip(x, -limit if grid.low < 0 else 0, limit)
+        scaled = clipped / state["step"]
+        beyond = jnp.where(clipped == x, 0, jnp.sign(clipped))
+        return {"step": round_to_integer(scaled) - scaled, "range": beyond}
+
+    def bits(self, state: State, grid: Grid) -> Array:
+        """The width that a stored state needs, with straight-through gradients."""
+        state, signed = self.constrain(state, grid), grid.low < 0
+        ratio = state["range"] / state["step"]
+        high = jnp.asarray(lax.stop_gradient(self.bounds(state, grid)[1]))
+        smooth = jnp.log2(with_value(ratio, high) + 1)
+        whole = 32 - lax.clz(high.astype(jnp.int32))
+        return with_value(smooth, jnp.maximum(whole + signed, self.min_bits).astype(jnp.float32))

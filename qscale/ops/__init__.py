@@ -1,0 +1,1 @@
+"""Quantizing arrays, and the products of quantized arrays."""

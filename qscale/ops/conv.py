@@ -1,0 +1,103 @@
+"""`conv_general_dilated`."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from qscale.numerics.qarray import QArray
+from qscale.ops.config import ConfigLike, as_config
+from qscale.ops.dot import hashable_precision
+from qscale.ops.primitives import Conv
+from qscale.ops.product import UNSCALED, Factors, Scales, product
+
+
+def _border(op: Conv, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
+    """A padded input that is `value` in the padding and zero elsewhere, for every example."""
+    inner, edges = list(shape), [(0, 0, 0)] * len(shape)
+    batch, _, *spatial = op.numbers.lhs_spec
+    inner[batch] = 1 if op.batch_groups == 1 else shape[batch]
+    for axis, (low, high), dilation in zip(spatial, op.padding, op.lhs_dilation):
+        inner[axis], edges[axis] = max((shape[axis] - 1) * dilation + 1, 0), (low, high, 0)
+    return lax.pad(jnp.zeros(inner, dtype), jnp.asarray(value, dtype), edges)
+
+
+def conv_general_dilated(
+    lhs: ArrayLike,
+    rhs: ArrayLike | QArray,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: Any = None,
+    out_sharding: Any = None,
+    *,
+    config: ConfigLike = None,
+    key: Array | None = None,
+    implementation: str = "auto",
+    scales: Scales | None = None,
+    factors: Factors = UNSCALED,
+    mask: ArrayLike | None = None,
+) -> Array:
+    """`lax.conv_general_dilated`, with the operands of its three products quantized.
+
+    A measured scale of the input belongs to one example. In a 1-D or masked convolution, which may
+    be causal, it belongs to one position.
+
+    The arguments are JAX's and `qscale.dot_general`'s. `mask` multiplies the kernel, and its zeros
+    stay zero after quantizing. A `QArray` kernel has been multiplied already.
+    """
+    config, lhs = as_config(config), jnp.asarray(lhs)
+    rhs = rhs if isinstance(rhs, QArray) else jnp.asarray(rhs)
+    numbers = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
+    ones = (1,) * (lhs.ndim - 2)
+    lhs_dilation, rhs_dilation = tuple(lhs_dilation or ones), tuple(rhs_dilation or ones)
+    if isinstance(padding, str):
+        if set(lhs_dilation) - {1}:
+            raise ValueError(f"With a dilated input, give the padding as numbers, not {padding!r}.")
+        window = [(rhs.shape[a] - 1) * d + 1 for a, d in zip(numbers.rhs_spec[2:], rhs_dilation)]
+        image = [lhs.shape[a] for a in numbers.lhs_spec[2:]]
+        padding = lax.padtype_to_pads(image, window, window_strides, padding)
+    op = Conv(
+        numbers=numbers,
+        by_position=len(ones) == 1 or mask is not None,
+        strides=tuple(window_strides),
+        padding=tuple((int(low), int(high)) for low, high in padding),
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=rhs_dilation,
+        feature_groups=feature_group_count,
+        batch_groups=batch_group_count,
+        precision=hashable_precision(precision),
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    rhs, kept = mask_kernel(rhs, mask)
+    options: dict[str, Any] = dict(key=key, implementation=implementation, scales=scales)
+    convolve = functools.partial(product, rhs=rhs, factors=factors, mask=kept, **options)
+    y = convolve(op, lhs, config=config)
+    if not config.pad_value:
+        return y
+    # The constant's share is a product of its own, so the input keeps its codes and fast paths.
+    unpadded = dataclasses.replace(
+        op, padding=((0, 0),) * len(ones), lhs_dilation=ones, out_sharding=None
+    )
+    border = _border(op, lhs.shape, config.pad_value, jnp.promote_types(lhs.dtype, rhs.dtype))
+    return y + convolve(unpadded, border, config={"weight": config.weight})
+
+
+def mask_kernel(kernel: Array | QArray, mask: ArrayLike | None) -> tuple[Any, Array | None]:
+    """The kernel times the mask, and booleans for where it may be other than zero."""
+    if mask is None:
+        return kernel, None
+    mask = jnp.asarray(mask)
+    if mask.shape != kernel.shape:
+        raise ValueError(f"The mask has shape {mask.shape}, but the kernel has {kernel.shape}.")
+    return kernel if isinstance(kernel, QArray) else (kernel * mask).astype(kernel.dtype), mask != 0

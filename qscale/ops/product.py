@@ -1,0 +1,308 @@
+"""The quantized product: the one `custom_vjp` that every op and layer reaches.
+
+Each quantized operand comes in twice: as codes, which give the value, and as a *carrier*, which
+takes the cotangent back through the estimator. The backward pass keeps only packed codes.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.typing import ArrayLike
+
+from qscale.numerics.encoding import Request
+from qscale.numerics.fence import fence
+from qscale.numerics.groups import Axes
+from qscale.numerics.qarray import Coded, QArray
+from qscale.numerics.quantizer import Quantizer
+from qscale.numerics.scales import State
+from qscale.ops import backend
+from qscale.ops.arithmetic import Operand, contract
+from qscale.ops.bilinear import Bilinear, Pass, Target, Tensor
+from qscale.ops.config import ConfigLike, QuantConfig, Role, as_config
+from qscale.ops.quantize import (
+    as_float,
+    encode_operand,
+    fake_quantize_operand,
+    require_key,
+    rounding_seed,
+    with_noise,
+)
+from qscale.ops.sharding import on_auto_axes, vary_like
+
+Scales = Mapping[str, State]
+"""Stored scales, by role."""
+
+
+class Factors(NamedTuple):
+    """Constants that multiply the output, and that replace that one in each operand's gradient.
+
+    They apply to the accumulators, so quantizers see the tensors without them.
+    """
+
+    out: float = 1.0
+    lhs: float = 1.0
+    rhs: float = 1.0
+
+
+UNSCALED = Factors()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    forward: Pass
+    config: QuantConfig
+    implementation: str
+    factors: Factors
+    dtype: Any
+    out_dtype: Any
+
+
+class _Side(NamedTuple):
+    """What an operand brings besides its carrier. None of it has a gradient."""
+
+    coded: Coded | None  # None: the carrier is the value.
+    original: Array | None  # What `act_bwd` or `weight_bwd` quantizes.
+
+
+def _request(role: Quantizer, plan: _Plan, tensor: Tensor, axes: Axes, **options: bool) -> Request:
+    if isinstance(role.granularity, int):
+        axes = plan.forward.op.feature_axes(tensor, axes)
+    return Request(role, axes, **options)
+
+
+def _apply_function(function: Any, x: Array, name: str) -> Array:
+    y = function(x)
+    if jnp.shape(y) != x.shape:
+        raise ValueError(f"The function for {name} turned shape {x.shape} into {jnp.shape(y)}.")
+    return y.astype(x.dtype)
+
+
+def _apply_role(
+    name: str, x: Array, tensor: Tensor, axes: Axes, state: State | None, key: Any, plan: _Plan
+) -> tuple[Array, Coded | None]:
+    """The carrier and codes of `x` in a role, or its float value and None."""
+    role: Role = getattr(plan.config, name)
+    if not isinstance(role, Quantizer):
+        return x if role is None else _apply_function(role, x, name), None
+    if role.element.bits == 32 and not role.noise and x.dtype.itemsize <= 4:
+        return x, None
+    arguments = x, state, key, _request(role, plan, tensor, axes), plan.implementation, name
+    return (fake_quantize_operand(*arguments), None) if role.noise else encode_operand(*arguments)
+
+
+def _masked(operand: Operand, mask: Array | None) -> Operand:
+    if mask is None:
+        return operand
+    if isinstance(operand, Coded):
+        return operand.masked(mask)
+    return jnp.where(mask, operand, 0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _output(plan: _Plan, a: Operand, b: Operand, mask: Array | None) -> Array:
+    return contract(plan.forward, a, _masked(b, mask), plan.dtype, plan.out_dtype, plan.factors.out)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _multiply(
+    plan: _Plan, lhs: Array, rhs: Array | None, sides: tuple[_Side, _Side], mask: Any, key: Any
+) -> Array:
+    return _output(plan, sides[0].coded or lhs, sides[1].coded or rhs, mask)
+
+
+@jax.custom_jvp
+def _first_order_only(codes: Any, source: Any) -> Any:
+    return codes
+
+
+@_first_order_only.defjvp
+def _refuse_second_order(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "A quantized product cannot be differentiated twice, as its backward pass reads codes. "
+        "Give the roles functions, which keep floats: functools.partial(qscale.fake_quantize, ...)."
+    )
+
+
+def _cotangent_role(config: QuantConfig, target: Target) -> tuple[str, Role]:
+    name = "grad_dx" if target == "lhs" else "grad_dw"
+    return name, getattr(config, name) or config.grad
+
+
+def _save(target: Target, carrier: Any, side: _Side, key: Any, plan: _Plan) -> QArray | Array:
+    """What the backward product that gives `target` reads of the other operand."""
+    name, role = _cotangent_role(plan.config, target)
+    if isinstance(role, Quantizer) and role.random:
+        require_key(key, role, name)  # Here, where the user's own call is still on the stack.
+    value, coded = carrier, side.coded
+    if side.original is not None:
+        product, name = plan.forward.to(target), "weight_bwd" if target == "lhs" else "act_bwd"
+        axes = product.b.axes_missing_from(product.result)
+        value, coded = _apply_role(name, side.original, product.b, axes, None, key, plan)
+    if coded is None and side.original is None:
+        return value
+    return _first_order_only(value if coded is None else coded.pack(), carrier)
+
+
+def _multiply_forward(plan: _Plan, *args: Any) -> tuple[Array, Any]:
+    wanted = [carrier is not None and carrier.perturbed for carrier in args[:2]]
+    lhs, rhs, sides, mask, key = args = custom_vjp_primal_tree_values(args)
+    saved = {}
+    if wanted[0]:
+        saved["lhs"] = _save("lhs", rhs, sides[1], key, plan)
+    if wanted[1]:
+        saved["rhs"] = _save("rhs", lhs, sides[0], key, plan)
+    return _multiply(plan, *args), (saved, mask, key)
+
+
+def _fold(product: Pass, operand: Operand, role: Role) -> tuple[Operand, Array | None]:
+    """Moves an operand's scale to the cotangent, if that lets the product run on codes."""
+    if not (isinstance(role, Quantizer) and role.rule.measured and isinstance(operand, Coded)):
+        return operand, None
+    step = operand.step
+    if step is None or product.b.carry(step, product.result) is not None:
+        return operand, None
+    fold = product.b.carry(step, product.out)
+    return (operand, None) if fold is None else (operand.unscaled(), fold)
+
+
+def _quantize_cotangent(
+    cotangent: Array, folds: dict[Target, Array | None], key: Any, plan: _Plan
+) -> dict[Target, Operand]:
+    """The cotangent as each backward product reads it."""
+    result: dict[Target, Operand] = {}
+    uses = {}
+    for target, fold in folds.items():
+        (name, role), product = _cotangent_role(plan.config, target), plan.forward.to(target)
+        if not isinstance(role, Quantizer):
+            result[target] = cotangent if role is None else _apply_function(role, cotangent, name)
+        elif role.element.bits == 32 and not role.noise:
+            result[target] = cotangent
+        else:
+            axes = product.out.axes_missing_from(product.result)
+            request = _request(role, plan, product.out, axes, cotangent=True)
+            uses[target] = fold, rounding_seed(key, role, name), request
+    source = lax.stop_gradient(cotangent)
+    encoded = backend.encode_cotangent(source, list(uses.values()), plan.implementation)
+    for (target, (fold, _, request)), (coded, _) in zip(uses.items(), encoded):
+        operand: Operand = coded
+        if request.quantizer.noise:
+            folded, name = source if fold is None else source * fold, f"grad of {target}"
+            operand = with_noise(coded.values(), folded, request.quantizer, key, name)
+        result[target] = _first_order_only(operand, cotangent)
+    return result
+
+
+def _multiply_backward(plan: _Plan, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
+    saved, mask, key = residuals
+    if isinstance(cotangent, SymbolicZero):
+        return (None,) * 5
+    if any(isinstance(operand, QArray) for operand in saved.values()):
+        saved, cotangent = fence((saved, cotangent))
+    operands, folds = {}, {}
+    for target, operand in saved.items():
+        operand = operand.unpack() if isinstance(operand, QArray) else operand
+        operand = _masked(operand, mask if target == "lhs" else None)
+        role = _cotangent_role(plan.config, target)[1]
+        operands[target], folds[target] = _fold(plan.forward.to(target), operand, role)
+    gradients = {
+        target: contract(
+            plan.forward.to(target),
+            quantized,
+            operands[target],
+            plan.dtype,
+            plan.dtype,
+            getattr(plan.factors, target),
+        )
+        for target, quantized in _quantize_cotangent(cotangent, folds, key, plan).items()
+    }
+    return gradients.get("lhs"), gradients.get("rhs"), None, None, None
+
+
+_multiply.defvjp(_multiply_forward, _multiply_backward, symbolic_zeros=True)
+
+
+def _quantize_and_multiply(
+    plan: _Plan, lhs: Array, rhs: Array | QArray, mask: Any, scales: Scales, key: Any
+) -> Array:
+    config, forward = plan.config, plan.forward
+    lhs, rhs, scales = vary_like((lhs, rhs, scales), mask, key)
+    axes = forward.op.row_axes(forward.lhs, forward.out)
+    left, coded = _apply_role("act", lhs, forward.lhs, axes, scales.get("act"), key, plan)
+    left_side = _Side(coded, None if config.act_bwd is None else lax.stop_gradient(lhs))
+    if isinstance(rhs, QArray):
+        right, coded = None, rhs.unpack()
+        rhs = coded.values(plan.dtype)
+        if isinstance(config.weight, Quantizer) and config.weight.noise:
+            right, coded = with_noise(rhs, rhs, config.weight, key, "weight"), None
+    else:
+        axes = forward.rhs.axes_missing_from(forward.out)
+        right, coded = _apply_role("weight", rhs, forward.rhs, axes, scales.get("weight"), key, plan)
+    right_side = _Side(coded, None if config.weight_bwd is None else lax.stop_gradient(rhs))
+    return _multiply(plan, left, right, (left_side, right_side), mask, key)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _product(
+    op: Bilinear,
+    config: QuantConfig,
+    implementation: str,
+    factors: Factors,
+    lhs: Array,
+    rhs: Array | QArray,
+    mask: Array | None,
+    scales: Scales,
+    key: Array | None,
+) -> Array:
+    dtype = jnp.promote_types(lhs.dtype, rhs.dtype)
+    lhs, rhs = lhs.astype(dtype), rhs if isinstance(rhs, QArray) else rhs.astype(dtype)
+    shapes, free = (lhs.shape, rhs.shape), op.abstractly()
+    out = jax.eval_shape(free, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+    tensors = map(Tensor, (*shapes, out.shape), op.labels(*shapes))
+    plan = _Plan(Pass(free, *tensors), config, implementation, factors, dtype, out.dtype)
+    like = lambda: op(lhs, rhs.dequantize().astype(dtype) if isinstance(rhs, QArray) else rhs)
+    run = functools.partial(_quantize_and_multiply, plan)
+    return on_auto_axes(run, like, lhs, rhs, mask, scales, key)
+
+
+def product(
+    op: Bilinear,
+    lhs: ArrayLike,
+    rhs: ArrayLike | QArray,
+    *,
+    config: ConfigLike = None,
+    key: Array | None = None,
+    implementation: str = "auto",
+    scales: Scales | None = None,
+    factors: Factors = UNSCALED,
+    mask: Array | None = None,
+) -> Array:
+    """`op(lhs, rhs)`, with the operands of all three products quantized as `config` says.
+
+    Args:
+        op: The bilinear function.
+        lhs: The activation.
+        rhs: The kernel. A `QArray` is used as it is.
+        config: What to quantize. If nothing, and there are no factors, this is `op` itself.
+        key: A random key, for stochastic rounding and noise.
+        implementation: "auto", "xla", "pallas" or "interpret".
+        scales: The states of stored scales, under "act" and "weight".
+        factors: Unit scaling's constants.
+        mask: Booleans, false where the kernel is zero whatever its codes say.
+    """
+    config = as_config(config)
+    backend.check_implementation(implementation)
+    if isinstance(rhs, QArray):
+        if rhs.stack_shape:
+            raise ValueError(f"{rhs} is a stack of {rhs.stack_shape}: scan or vmap over it.")
+    elif config.empty and factors == UNSCALED:
+        return op(lhs, rhs)  # type: ignore[arg-type]
+    else:
+        rhs = as_float(rhs)
+    scales = dict(scales or {})
+    return _product(op, config, implementation, factors, as_float(lhs), rhs, mask, scales, key)

@@ -1,0 +1,56 @@
+"""What the ops must know about meshes."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import Array, lax
+from jax.sharding import AxisType
+
+T = TypeVar("T")
+
+
+def _varying(x: Array) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_like(values: T, *others: Any) -> T:
+    """Under `shard_map`, marks `values` as varying over every axis that any argument varies over.
+
+    A custom derivative must give each input a cotangent of that input's own type. After this, the
+    sum over devices is the transpose of the marking, which JAX does.
+    """
+    axes = frozenset().union(*map(_varying, jax.tree.leaves((values, others))))
+
+    def mark(x: Array) -> Array:
+        missing = tuple(axes - _varying(x))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(mark, values)
+
+
+def is_partitioned(*values: Any) -> bool:
+    """Whether XLA may be splitting any of these arrays over devices."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(values)]
+    return any(
+        size > 1 and kind != AxisType.Manual
+        for mesh in (*meshes, jax.sharding.get_abstract_mesh())
+        for size, kind in zip(mesh.axis_sizes, mesh.axis_types or ())
+    )
+
+
+def on_auto_axes(function: Callable[..., T], like: Callable[[], Any], *args: Any) -> T:
+    """`function(*args)`, leaving the shardings inside it to XLA even on a mesh of explicit axes.
+
+    Packing reshapes arrays in ways that explicit sharding refuses to follow. The result is
+    sharded as `like()` would be, which is traced only on such a mesh.
+    """
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
+    mesh = next((m for m in meshes if m.explicit_axes), None)
+    if mesh is None:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        shardings = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like())
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(
+            *args
+        )
