@@ -11,6 +11,7 @@ from qscale.layers.linen import (
     QuantEinsum,
     QuantEmbed,
 )
+from qscale.model.calibrate import calibrate
 from qscale.numerics.estimators import Estimator, Ewgs, SwishSign
 from qscale.numerics.qarray import QArray
 from qscale.numerics.quantizer import Quantizer
@@ -42,6 +43,7 @@ __all__ = [
     "Sigma",
     "StepAndRange",
     "SwishSign",
+    "calibrate",
     "checkpoint",
     "conv_general_dilated",
     "dot_general",

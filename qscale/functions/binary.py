@@ -63,7 +63,9 @@ def magnitude_aware_sign(x: ArrayLike, clip: float | None = 1.0) -> Array:
     channels = Groups(x.shape, tuple(range(x.ndim - 1)))
     mean = functools.partial(reductions.power_mean, power=1)
     size = channels.reduce(mean, lax.stop_gradient(x).astype(jnp.float32))
-    return with_value(scale_tangent(straight_through(x, clip), size), size.astype(x.dtype) * sign(x))
+    return with_value(
+        scale_tangent(straight_through(x, clip), size), size.astype(x.dtype) * sign(x)
+    )
 
 
 @jax.jit

@@ -162,7 +162,9 @@ def call_layer(
     def run(operands: Operands) -> Array:
         implementation = options.implementation
         operands = operands._replace(bias=_quantize_bias(site, operands.bias, implementation))
-        return function(operands, config=config, key=key, implementation=implementation, scales=scales)
+        return function(
+            operands, config=config, key=key, implementation=implementation, scales=scales
+        )
 
     try:
         return run(operands) if listener is None else listener(site, run)

@@ -39,7 +39,9 @@ def make_twin(base: type[nn.Module], layer: Any, **changes: Any) -> Any:
     """The unbound `base` layer with the options that `layer` has under the same names."""
     for hook in (*_HOOKS, *(f"{hook}_cls" for hook in _HOOKS)):
         if getattr(layer, hook, None) not in (None, getattr(jax.lax, hook, None)):
-            raise ValueError(f"A layer with its own {hook} cannot be quantized: qscale's replaces it.")
+            raise ValueError(
+                f"A layer with its own {hook} cannot be quantized: qscale's replaces it."
+            )
     names = (f.name for f in dataclasses.fields(base))
     skipped = ("parent", "name", "mask", *_HOOKS, *changes)
     fields = {n: getattr(layer, n) for n in names if n not in skipped and hasattr(layer, n)}

@@ -70,7 +70,9 @@ _UNDER_SCAN = f"Under nn.scan or nn.vmap, also list {COLLECTION!r} in variable_a
 def _calibrate(host: Host, role: str, quantizer: Quantizer, new: State, size: int) -> State:
     rule: Any = quantizer.rule
     if not host.mutable(COLLECTION) or not host.mutable(rule.collection):
-        raise ValueError(f"calibrate cannot write the scale of /{'/'.join(host.path)}. {_UNDER_SCAN}")
+        raise ValueError(
+            f"calibrate cannot write the scale of /{'/'.join(host.path)}. {_UNDER_SCAN}"
+        )
     seen = host.read(COLLECTION, role + TALLY)
     state = dict(new)
     for name, value in new.items():
@@ -92,7 +94,9 @@ def stored_scale(
     rule = quantizer.rule
     assert isinstance(rule, StoredRule) and rule.collection
     if _calibrating.value:
-        return _calibrate(host, role, quantizer, initial_state(x, quantizer, axis=axes), jnp.size(x))
+        return _calibrate(
+            host, role, quantizer, initial_state(x, quantizer, axis=axes), jnp.size(x)
+        )
     state: Any = {n: host.read(rule.collection, f"{role}_{n}") for n in rule.names(quantizer.grid)}
     if any(value is None for value in state.values()):
         if host.initializing:

@@ -147,7 +147,9 @@ def encode(x: Array, state: State, seed: random.Seed | None, request: Request) -
     u = None if seed is None else random.uniform(seed, random.element_index(x.shape))
     levels, inside = round_levels(x, full_step(scale, groups), zero_point, u, state, request)
     levels = levels.astype(quantizer.element.level_dtype(zero_point is not None))
-    coded = Coded(levels, store_scale(scale, groups, request), None, quantizer.element, groups, dtype)
+    coded = Coded(
+        levels, store_scale(scale, groups, request), None, quantizer.element, groups, dtype
+    )
     return Encoded(coded, None if inside is None else pack_mask(inside))
 
 
@@ -188,7 +190,9 @@ def carrier(x: Array, encoded: Encoded, state: State, request: Request, examples
     if not isinstance(quantizer.rule, LearnedRule):
         return routed
     count = x.size // max(examples * next(iter(state.values())).size, 1)
-    partials = quantizer.rule.partials(fixed, scaled, lax.stop_gradient(state), quantizer.grid, count)
+    partials = quantizer.rule.partials(
+        fixed, scaled, lax.stop_gradient(state), quantizer.grid, count
+    )
     terms = jax.tree.map(jnp.multiply, partials, state)
     return (routed + sum(terms.values())).astype(x.dtype)
 

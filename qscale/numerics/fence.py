@@ -17,9 +17,15 @@ _CPU_IGNORES_BARRIERS = jax.__version_info__ < (0, 11)
 
 
 def _empty_loop(values: T) -> T:
-    # The barrier hides the trip count from the pass that deletes loops of zero trips.
+    """A loop of zero trips. XLA would delete one that changed nothing, or whose count it knew."""
+
+    def changed(x: Array) -> Array:
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            return -x
+        return ~x if jnp.issubdtype(x.dtype, jnp.integer) else x
+
     def step(carry: tuple[Array, T]) -> tuple[Array, T]:
-        return carry[0] - 1, jax.tree.map(lambda v: lax.rev(v, range(v.ndim)[:0]), carry[1])
+        return carry[0] - 1, jax.tree.map(changed, carry[1])
 
     trips = lax.optimization_barrier(jnp.int32(0))
     return lax.while_loop(lambda carry: carry[0] > 0, step, (trips, values))[1]

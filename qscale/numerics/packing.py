@@ -23,7 +23,9 @@ def _planes(bits: int) -> Iterator[tuple[int, int]]:
 def word_dtype(length: int, bits: int) -> Any:
     """uint32, which computes fastest, unless its padding would add over 1% to uint8's size."""
     in_bytes = packed_length(length, bits, jnp.uint8)
-    return jnp.uint32 if 4 * packed_length(length, bits, jnp.uint32) <= 1.01 * in_bytes else jnp.uint8
+    return (
+        jnp.uint32 if 4 * packed_length(length, bits, jnp.uint32) <= 1.01 * in_bytes else jnp.uint8
+    )
 
 
 def packed_length(length: int, bits: int, word: Any) -> int:

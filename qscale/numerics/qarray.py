@@ -41,7 +41,7 @@ class QArray:
     """A packed, quantized array. It is a pytree, and `qscale.quantize` makes one.
 
     `codes` has the flat view's shape (see `Groups`), in the layout that multiplies fastest. Codes
-    that fill a dtype have their rows last. Narrower ones are packed along their rows, in place.
+    that fill a dtype have their rows moved last. Narrower ones are packed along their rows, in place.
     Under `nn.scan` or `vmap` the leaves gain leading axes, and `shape` stays one array's.
 
     Attributes:
@@ -162,6 +162,13 @@ class Coded:
         if self.format.bits == 32:
             return self.levels.astype(dtype or self.dtype)
         return to_values(self.levels, self.step, dtype or self.dtype)
+
+    def for_backward(self) -> "Coded | QArray":
+        """The smallest form, to save for the backward pass."""
+        native = self.format.native
+        if self.codes is None and native and self.levels.dtype == native:
+            return self  # These are the codes, and in the layout that the backward products want.
+        return self.pack()
 
     def pack(self) -> QArray:
         """The stored form."""

@@ -140,7 +140,9 @@ class Quantizer:
     def grid(self) -> Grid:
         """The levels in use."""
         low, high = self.element.low, self.element.high
-        return Grid(self.element, max(low, -high) if self.rule.narrow else low, high, self.stochastic)
+        return Grid(
+            self.element, max(low, -high) if self.rule.narrow else low, high, self.stochastic
+        )
 
     @property
     def masks(self) -> bool:
@@ -154,7 +156,9 @@ class Quantizer:
 
     def by_tensor_unless_chosen(self) -> "Quantizer":
         """A copy with one scale for the tensor, unless a granularity was given."""
-        return self.replace(granularity="tensor") if isinstance(self.granularity, _Unchosen) else self
+        return (
+            self.replace(granularity="tensor") if isinstance(self.granularity, _Unchosen) else self
+        )
 
     def __repr__(self) -> str:
         chosen = (f for f in dataclasses.fields(self)[1:] if getattr(self, f.name) != f.default)

@@ -19,7 +19,7 @@ def _restore_nan(result: Array, x: Array, axes: Axes) -> Array:
 
     def restored() -> Array:
         # A sum is the one other reduction that reads x without making a copy of it.
-        return jnp.where(jnp.isnan(jnp.abs(x).sum(axes, keepdims=True)), jnp.nan, result)
+        return jnp.where(jnp.isnan((x * x).sum(axes, keepdims=True)), jnp.nan, result)
 
     return lax.platform_dependent(cpu=restored, default=lambda: result)
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from qscale.numerics.qarray import Coded
 from qscale.ops import streaming, xnor
-from qscale.ops.bilinear import Pass
+from qscale.ops.bilinear import Pass, Tensor
 from qscale.ops.sharding import is_partitioned
 
 Operand = Coded | Array
@@ -24,24 +25,27 @@ Method = Callable[[Pass, Any, Any], Array]
 _LONGEST_INT8_SUM = 2**31 // 128**2 - 1
 # On the CPU backend of these versions, int8 is slower than float where rows are contracted.
 _SLOW_TRANSPOSED_INT8 = jax.__version_info__ < (0, 12)
-_FP8 = (jnp.float8_e4m3fn, jnp.float8_e5m2)
+_FP8 = {jnp.float8_e4m3fn.dtype.type, jnp.float8_e5m2.dtype.type}
 
 
-def _int8(product: Pass, a: Coded, b: Coded) -> Array:
-    return product.dot(a.levels, b.levels, jnp.int32)
+def _as_stored(x: Coded, tensor: Tensor) -> tuple[Array, Tensor]:
+    """The levels in the layout that they have in memory. A transpose can cost the fast GEMM."""
+    if x.codes is None or not x.format.native or x.scale.zero_point is not None:
+        return x.levels, tensor
+    order = [*(a for a in range(len(x.shape)) if a not in x.groups.axes), *x.groups.axes]
+    tensor = Tensor(*(tuple(values[a] for a in order) for values in tensor))
+    return x.codes.reshape(tensor.shape), tensor
 
 
-def _int8_few_rows(product: Pass, a: Coded, b: Coded) -> Array:
-    """The CPU repacks the right operand at each call, so the large one goes left."""
-    if math.prod(a.shape) > a.groups.length:
-        return product.swapped_dot(a.levels, b.levels, jnp.int32)
-    # A single row takes a scalar loop, so it gets a twin.
-    twice = jax.vmap(lambda row: product.swapped_dot(row, b.levels, jnp.int32))
-    return twice(jnp.stack([a.levels, jnp.zeros_like(a.levels)]))[0]
+def _narrow(out_dtype: Any, product: Pass, a: Coded, b: Coded) -> Array:
+    """Multiplies int8 or fp8 levels as they are."""
+    (left, left_tensor), (right, right_tensor) = _as_stored(a, product.a), _as_stored(b, product.b)
+    if product.target == "rhs":  # The input's features come first in a kernel.
+        return product.with_operands(right_tensor, left_tensor).dot(right, left, out_dtype)
+    return product.with_operands(left_tensor, right_tensor).dot(left, right, out_dtype)
 
 
-def _fp8(out_dtype: Any, product: Pass, a: Coded, b: Coded) -> Array:
-    return product.dot(a.levels, b.levels, out_dtype)
+_int8 = functools.partial(_narrow, jnp.int32)
 
 
 def _floats(dtype: Any, wide: bool, out_dtype: Any, product: Pass, a: Operand, b: Operand) -> Array:
@@ -62,24 +66,27 @@ def _floats(dtype: Any, wide: bool, out_dtype: Any, product: Pass, a: Operand, b
     return product(left, right.astype(dtype), out_dtype if product.target == "out" else None)
 
 
-def _method(product: Pass, a: Operand, b: Operand, cpu: bool, fp8: Method, floats: Method) -> Method:
+def _method(
+    product: Pass, a: Operand, b: Operand, cpu: bool, fp8: Method, floats: Method
+) -> Method:
     """The one place that chooses. Scales that could move to the result are gone from a and b."""
-    rows = math.prod(n for label, n in zip(product.a.labels, a.shape) if label in product.out.labels)
-    few_rows = product.target == "out" and rows <= 64 and math.prod(b.shape) >= 2**19
+    length = math.prod(a.shape[i] for i in product.a.axes_missing_from(product.result))
+    if not isinstance(b, Coded) or 0 in (*a.shape, *b.shape, *product.out.shape):
+        return floats
+    # XLA would gather a sharded kernel to loop over it.
     loops = cpu and product.target == "out" and not is_partitioned(a, b)
-    if isinstance(a, Coded) and isinstance(b, Coded) and a.scale.step is None is b.scale.step:
-        if loops and xnor.applies(product, a, b):
-            return xnor.multiply
-        length = math.prod(a.shape[i] for i in product.a.axes_missing_from(product.result))
-        if product.is_dot and a.levels.dtype == b.levels.dtype == jnp.int8:
-            slow = cpu and _SLOW_TRANSPOSED_INT8 and product.target == "rhs"
-            if length <= _LONGEST_INT8_SUM and not slow:
-                return _int8_few_rows if cpu and few_rows else _int8
-        if product.is_dot and not cpu and a.levels.dtype in _FP8 and b.levels.dtype in _FP8:
-            return fp8
-    if loops and few_rows and isinstance(b, Coded) and streaming.applies(product, b):
+    bare = isinstance(a, Coded) and a.scale.step is None and b.scale.step is None
+    if loops and bare and xnor.applies(product, a, b):  # type: ignore[arg-type]
+        return xnor.multiply
+    if not product.is_dot or length > _LONGEST_INT8_SUM:
+        return floats
+    few_rows = math.prod(a.shape) <= 64 * length and math.prod(b.shape) >= 2**19
+    if loops and few_rows and streaming.applies(product, b):
         return streaming.multiply
-    return floats
+    dtypes = {x.levels.dtype.type for x in (a, b) if bare and isinstance(x, Coded)}
+    if dtypes == {np.int8}:
+        return floats if cpu and _SLOW_TRANSPOSED_INT8 and product.target == "rhs" else _int8
+    return fp8 if dtypes and dtypes <= _FP8 and not cpu else floats
 
 
 def _overflows_float16(x: Operand) -> bool:
@@ -110,7 +117,7 @@ def contract(
         if any(map(_overflows_float16, operands)):
             dtype, wide = jnp.float32, True
     floats = functools.partial(_floats, dtype, wide, out_dtype)
-    fp8 = functools.partial(_fp8, jnp.float32 if wide else out_dtype)
+    fp8 = functools.partial(_narrow, jnp.float32 if wide else out_dtype)
 
     def run(method: Method) -> Array:
         result = method(product, a, b)

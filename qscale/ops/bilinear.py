@@ -136,6 +136,6 @@ class Pass:
         order = batch + [label for label in left + right if label not in batch + summed]
         return lax.transpose(product, [order.index(label) for label in result])
 
-    def swapped_dot(self, a: Array, b: Array, out_dtype: Any) -> Array:
-        """`dot`, with `b` as the left operand."""
-        return Pass(self.op, self.b, self.a, self.result).dot(b, a, out_dtype)
+    def with_operands(self, a: Tensor, b: Tensor) -> "Pass":
+        """The same `dot`, for operands whose axes are in another order."""
+        return Pass(self.op, a, b, self.result)

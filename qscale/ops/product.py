@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
 from qscale.numerics.encoding import Request
@@ -104,16 +103,12 @@ def _masked(operand: Operand, mask: Array | None) -> Operand:
     return jnp.where(mask, operand, 0)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _output(plan: _Plan, a: Operand, b: Operand, mask: Array | None) -> Array:
-    return contract(plan.forward, a, _masked(b, mask), plan.dtype, plan.out_dtype, plan.factors.out)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _multiply(
     plan: _Plan, lhs: Array, rhs: Array | None, sides: tuple[_Side, _Side], mask: Any, key: Any
 ) -> Array:
-    return _output(plan, sides[0].coded or lhs, sides[1].coded or rhs, mask)
+    a, b = sides[0].coded or lhs, _masked(sides[1].coded or rhs, mask)  # type: ignore[arg-type]
+    return contract(plan.forward, a, b, plan.dtype, plan.out_dtype, plan.factors.out)
 
 
 @jax.custom_jvp
@@ -134,7 +129,7 @@ def _cotangent_role(config: QuantConfig, target: Target) -> tuple[str, Role]:
     return name, getattr(config, name) or config.grad
 
 
-def _save(target: Target, carrier: Any, side: _Side, key: Any, plan: _Plan) -> QArray | Array:
+def _save(target: Target, carrier: Any, side: _Side, key: Any, plan: _Plan) -> QArray | Operand:
     """What the backward product that gives `target` reads of the other operand."""
     name, role = _cotangent_role(plan.config, target)
     if isinstance(role, Quantizer) and role.random:
@@ -144,20 +139,19 @@ def _save(target: Target, carrier: Any, side: _Side, key: Any, plan: _Plan) -> Q
         product, name = plan.forward.to(target), "weight_bwd" if target == "lhs" else "act_bwd"
         axes = product.b.axes_missing_from(product.result)
         value, coded = _apply_role(name, side.original, product.b, axes, None, key, plan)
-    if coded is None and side.original is None:
-        return value
-    return _first_order_only(value if coded is None else coded.pack(), carrier)
+    return value if coded is None else coded.for_backward()
 
 
-def _multiply_forward(plan: _Plan, *args: Any) -> tuple[Array, Any]:
-    wanted = [carrier is not None and carrier.perturbed for carrier in args[:2]]
-    lhs, rhs, sides, mask, key = args = custom_vjp_primal_tree_values(args)
-    saved = {}
-    if wanted[0]:
-        saved["lhs"] = _save("lhs", rhs, sides[1], key, plan)
-    if wanted[1]:
+def _multiply_forward(
+    plan: _Plan, lhs: Array, rhs: Array | None, sides: tuple[_Side, _Side], mask: Any, key: Any
+) -> tuple[Array, Any]:
+    saved = {"lhs": _save("lhs", rhs, sides[1], key, plan)}
+    if rhs is not None:
         saved["rhs"] = _save("rhs", lhs, sides[0], key, plan)
-    return _multiply(plan, *args), (saved, mask, key)
+    out = _multiply.fun(plan, lhs, rhs, sides, mask, key)
+    if jax.tree.leaves(sides):
+        out, saved = _first_order_only((out, saved), (lhs, rhs))
+    return out, (saved, mask, key)
 
 
 def _fold(product: Pass, operand: Operand, role: Role) -> tuple[Operand, Array | None]:
@@ -200,9 +194,7 @@ def _quantize_cotangent(
 
 def _multiply_backward(plan: _Plan, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
     saved, mask, key = residuals
-    if isinstance(cotangent, SymbolicZero):
-        return (None,) * 5
-    if any(isinstance(operand, QArray) for operand in saved.values()):
+    if any(isinstance(operand, QArray | Coded) for operand in saved.values()):
         saved, cotangent = fence((saved, cotangent))
     operands, folds = {}, {}
     for target, operand in saved.items():
@@ -224,7 +216,7 @@ def _multiply_backward(plan: _Plan, residuals: Any, cotangent: Array) -> tuple[A
     return gradients.get("lhs"), gradients.get("rhs"), None, None, None
 
 
-_multiply.defvjp(_multiply_forward, _multiply_backward, symbolic_zeros=True)
+_multiply.defvjp(_multiply_forward, _multiply_backward)
 
 
 def _quantize_and_multiply(
@@ -242,7 +234,9 @@ def _quantize_and_multiply(
             right, coded = with_noise(rhs, rhs, config.weight, key, "weight"), None
     else:
         axes = forward.rhs.axes_missing_from(forward.out)
-        right, coded = _apply_role("weight", rhs, forward.rhs, axes, scales.get("weight"), key, plan)
+        right, coded = _apply_role(
+            "weight", rhs, forward.rhs, axes, scales.get("weight"), key, plan
+        )
     right_side = _Side(coded, None if config.weight_bwd is None else lax.stop_gradient(rhs))
     return _multiply(plan, left, right, (left_side, right_side), mask, key)
 

@@ -46,7 +46,9 @@ def rounding_seed(key: Array | None, quantizer: Quantizer, role: str) -> Seed | 
     return make_seed(require_key(key, quantizer, role), role) if quantizer.stochastic else None
 
 
-def with_noise(values: Array, x: Array, quantizer: Quantizer, key: Array | None, role: str) -> Array:
+def with_noise(
+    values: Array, x: Array, quantizer: Quantizer, key: Array | None, role: str
+) -> Array:
     """The rounded `values` of `x`, with the quantizer's noise if it has any."""
     if not quantizer.noise:
         return values

@@ -1,100 +1,135 @@
 """A few rows times a large quantized kernel, on the CPU.
 
-Dequantizing the whole kernel would cost ten times the product. Here it is expanded a piece at a
-time, and each piece is used while it is in the cache.
+Dequantizing the whole kernel would cost ten times the product. Here int8 codes are multiplied as
+they are, and other codes are expanded a piece at a time, while the piece is in the cache.
 """
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from qscale.numerics import reductions
+from qscale.numerics.encoding import divide
+from qscale.numerics.formats import round_to_integer
 from qscale.numerics.groups import Groups
 from qscale.numerics.qarray import Coded, QArray
+from qscale.numerics.scales import step_for
 from qscale.ops.bilinear import Pass
 from qscale.ops.sharding import vary_like
 
 _PIECE = 128
-
-
-def _piece_length(b: Coded) -> int:
-    return math.lcm(_PIECE, b.groups.block or 1)
+_MOST_ROWS_IN_DIGITS = 16
+_BASE = 254  # A rounding error of at most 1/2, times this, is again an int8.
 
 
 def applies(product: Pass, b: Coded) -> bool:
     """Whether `multiply` can do this forward product."""
     if not product.is_matmul or b.groups.axes != product.rhs.axes_missing_from(product.out):
         return False
-    if b.format.native:
-        return math.prod(b.shape) // b.groups.length >= 2 * _PIECE
-    return b.format.bits in (1, 2, 4) and b.groups.length % _piece_length(b) == 0
+    whole_pieces = b.groups.length % _piece_length(b.groups) == 0
+    return bool(b.format.native) or (b.format.bits in (1, 2, 4) and whole_pieces)
+
+
+def _piece_length(groups: Groups) -> int:
+    return math.lcm(_PIECE, groups.block or math.gcd(groups.length, 4 * _PIECE))
+
+
+def _as_digits(x: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """Float rows as three int8 rows each, which hold 24 bits; and how to add up their products."""
+    step = step_for(reductions.absmax(x, (1,)), 127)
+    rest, digits = divide(x, step), []
+    for _ in range(3):
+        digits.append(round_to_integer(rest))
+        rest = (rest - digits[-1]) * _BASE
+
+    def combine(products: Array) -> Array:
+        high, middle, low = jnp.split(products.astype(jnp.float32), 3)
+        return (high + (middle + low * (1 / _BASE)) * (1 / _BASE)) * step
+
+    return jnp.concatenate(digits).astype(jnp.int8), combine
 
 
 def _as_matrix(b: Coded) -> QArray:
     """The packed kernel, with its contracted axes merged and its other axes merged."""
     length, packed = b.groups.length, b.pack()
-    groups = Groups((length, math.prod(b.shape) // length), (0,), b.groups.block or "axis")
+    columns = math.prod(b.shape) // length
+    groups = Groups((length, columns), (0,), b.groups.block or "axis")
 
-    def per_group(x: Array | None) -> Array | None:
-        if x is None:
-            return None
-        if not b.groups.block:
-            x = jnp.broadcast_to(x, dataclasses.replace(b.groups, granularity="axis").scale_shape)
-        return x.reshape(groups.scale_shape)
+    def per_group(x: Array) -> Array:
+        return jnp.broadcast_to(x.reshape(groups.scale_shape[0], -1), groups.scale_shape)
 
-    columns = groups.shape[1]
     codes = packed.codes.reshape((columns, length) if b.format.native else (-1, columns))
-    scale, zero_point = per_group(packed.scale), per_group(packed.zero_point)
+    scale, zero_point = jax.tree.map(per_group, (packed.scale, packed.zero_point))
     return QArray(codes, scale, zero_point, packed.tensor_scale, b.format, groups, jnp.float32)
+
+
+def _piece(kernel: QArray, shape: tuple[int, int], codes: Array, scale: Any, zero: Any) -> Coded:
+    groups = dataclasses.replace(kernel.groups, shape=shape)
+    return dataclasses.replace(
+        kernel, codes=codes, scale=scale, zero_point=zero, groups=groups
+    ).unpack()
 
 
 def _by_columns(x: Array, kernel: QArray) -> Array:
     """For codes that are stored [columns, length]."""
-    length, columns = kernel.shape
-    groups = dataclasses.replace(kernel.groups, shape=(length, 1))
 
-    def column(leaves: tuple[Any, ...]) -> Array:
-        codes, scale, zero_point = leaves
-        piece = dataclasses.replace(
-            kernel, codes=codes, scale=scale, zero_point=zero_point, groups=groups
-        )
-        return piece.unpack().values()[:, 0] @ x.T
+    def column(leaves: Any) -> Array:
+        return _piece(kernel, (kernel.shape[0], 1), *leaves).values()[:, 0] @ x.T
 
     scales = jax.tree.map(lambda s: s.T[..., None], (kernel.scale, kernel.zero_point))
     return lax.map(column, (kernel.codes[:, None], *scales), batch_size=_PIECE).T
 
 
-def _by_rows(x: Array, kernel: QArray, size: int) -> Array:
+def _by_rows(x: Array, rows: int, combine: Callable[[Array], Array], kernel: QArray) -> Array:
     """For codes that are stored [words, columns]."""
-    (length, columns), blocks = kernel.shape, kernel.groups.block
-    groups, steps = dataclasses.replace(kernel.groups, shape=(size, columns)), length // size
+    (length, columns), size = kernel.shape, _piece_length(kernel.groups)
+    scales = kernel.scale, kernel.zero_point
 
     def in_steps(leaf: Array) -> Array:
-        return leaf.reshape(steps, -1, columns)
+        return leaf.reshape(length // size, -1, columns)
 
-    def step(total: Array, inputs: tuple[Any, ...]) -> tuple[Array, None]:
-        rows, codes, scales = inputs
-        scale, zero_point = scales or (kernel.scale, kernel.zero_point)
-        piece = dataclasses.replace(
-            kernel, codes=codes, scale=scale, zero_point=zero_point, groups=groups
-        ).unpack()
-        if groups.block or piece.step is None:
-            return total + rows @ piece.values(), None
-        return total + (rows @ piece.levels.astype(jnp.float32)) * piece.step, None
+    def step(total: Array, inputs: Any) -> tuple[Array, None]:
+        part, codes, block_scales = inputs
+        piece = _piece(kernel, (size, columns), codes, *(block_scales or scales))
+        if part.dtype != jnp.int8:
+            return total + part @ piece.values(), None
+        sums = combine(jnp.matmul(part, piece.levels, preferred_element_type=jnp.int32))
+        return total + (sums if piece.step is None else sums * piece.step), None
 
-    scales = jax.tree.map(in_steps, (kernel.scale, kernel.zero_point)) if blocks else None
-    rows = x.reshape(len(x), steps, size).swapaxes(0, 1)
-    zeros = vary_like(jnp.zeros((len(x), columns), x.dtype), x, kernel)
-    return lax.scan(step, zeros, (rows, in_steps(kernel.codes), scales))[0]
+    parts = x.reshape(len(x), length // size, size).swapaxes(0, 1)
+    block_scales = jax.tree.map(in_steps, scales) if kernel.groups.block else None
+    dtype = jnp.promote_types(x.dtype, jnp.float32)
+    zeros = vary_like(jnp.zeros((rows, columns), dtype), x, kernel)
+    return lax.scan(step, zeros, (parts, in_steps(kernel.codes), block_scales))[0]
 
 
 def multiply(product: Pass, a: Coded | Array, b: Coded) -> Array:
     """The product, in float32 or wider."""
+    kernel, length = _as_matrix(b), b.groups.length
     x = a.values(jnp.float32) if isinstance(a, Coded) else a
-    x = x.reshape(-1, b.groups.length).astype(jnp.promote_types(x.dtype, jnp.float32))
-    kernel = _as_matrix(b)
-    result = _by_columns(x, kernel) if b.format.native else _by_rows(x, kernel, _piece_length(b))
+    x = x.reshape(-1, length).astype(jnp.promote_types(x.dtype, jnp.float32))
+    rows, combine = len(x), lambda sums: sums[:rows]
+    if b.format.native:
+        whole = b.format.native == jnp.int8 and b.scale.step is None is b.scale.zero_point
+    else:
+        whole = b.levels.dtype == jnp.int8 and (b.groups.block or _PIECE) % _PIECE == 0
+    if whole and isinstance(a, Coded) and a.levels.dtype == jnp.int8 and a.scale.step is None:
+        # A single row would take a scalar loop, so it gets a twin.
+        x = jnp.pad(a.levels.reshape(rows, length), ((0, int(rows == 1)), (0, 0)))
+    elif whole and x.dtype == jnp.float32 and rows <= _MOST_ROWS_IN_DIGITS:
+        x, combine = _as_digits(x)
+    if not b.format.native:
+        result = _by_rows(x, rows, combine, kernel)
+    elif x.dtype == jnp.int8:
+        # The right operand is repacked at every call, so the kernel goes left. Without the
+        # barrier XLA would swap them back.
+        sums = lax.dot_general(kernel.codes, x, (((1,), (1,)), ((), ())), None, jnp.int32)
+        result = combine(lax.optimization_barrier(sums).T)
+    else:
+        result = _by_columns(x, kernel)
     return result.reshape(product.out.shape)

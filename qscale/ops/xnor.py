@@ -21,15 +21,12 @@ def applies(product: Pass, a: Coded, b: Coded) -> bool:
     """Whether `multiply` can do this forward product."""
     if not (isinstance(a.format, Binary) and isinstance(b.format, Binary)):
         return False
-    if 0 in (*a.shape, *b.shape, *product.out.shape):
-        return False
     op = product.op
     if isinstance(op, Conv):
         whole_words = a.shape[-1] % 32 == 0 and b.groups.axes == tuple(range(len(b.shape) - 1))
         return op.is_plain and whole_words
-    return product.is_matmul and a.groups.axes == product.lhs.axes_missing_from(product.out) and (
-        b.groups.axes == product.rhs.axes_missing_from(product.out)
-    )
+    summed = [tensor.axes_missing_from(product.out) for tensor in (product.lhs, product.rhs)]
+    return product.is_matmul and [a.groups.axes, b.groups.axes] == summed
 
 
 def _differences(left: list[Array], right: Array) -> Array:
@@ -69,8 +66,12 @@ def _convolve(op: Conv, product: Pass, a: Coded, b: Coded) -> Array:
             for t, dilation, n, stride in zip(tap, op.rhs_dilation, positions, op.strides)
         )
         patches.append(words[:, *window])
-    left = jnp.moveaxis(jnp.concatenate(patches, last), last, 0)
-    result = b.groups.length - 2 * _count(left, kernel)
+    if len(kernel) <= 2 * _UNROLL:  # One fusion reads the windows where they lie.
+        left = [patch[..., i] for patch in patches for i in range(patch.shape[last])]
+        differing = _differences(left, kernel)
+    else:
+        differing = _count(jnp.moveaxis(jnp.concatenate(patches, last), last, 0), kernel)
+    result = b.groups.length - 2 * differing
     if not any(low > 0 or high > 0 for low, high in op.padding):
         return result
     # A zero word stands for +1, so take away the weights that lie over the border.
