@@ -1,0 +1,6 @@
+"""Optax transforms and training tools for quantized models."""
+
+from qscale.optim.binary import bop, clip_weights, flip_ratio
+from qscale.optim.parameters import Size, labels, model_size, size_penalty
+
+__all__ = ["Size", "bop", "clip_weights", "flip_ratio", "labels", "model_size", "size_penalty"]
