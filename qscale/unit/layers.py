@@ -1,0 +1,222 @@
+"""The unit-scaled Linen layers. Kernels start at variance 1, and there is no bias or gain unless asked.
+
+A dataclass lists its bases' fields first, so each layer's positional fields are in a base of its own.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qscale.layers.call import Operands, call_layer
+from qscale.layers.linen import LinenHost, QuantModule
+from qscale.numerics.qarray import QArray
+from qscale.ops.quantize import as_float
+from qscale.unit import features, lookup, products
+from qscale.unit.factors import check_scale_for
+
+_UNIT_NORMAL = nn.initializers.normal(1.0)
+
+
+def _kernel(module: Any, name: str, init: Any, shape: tuple[int, ...]) -> Array | QArray:
+    """A parameter that may be packed, in which case `module.param` would refuse it."""
+    stored = LinenHost(module).read("params", name)
+    if not isinstance(stored, QArray):
+        return module.param(name, init, shape, module.param_dtype)
+    if stored.shape != shape:
+        raise ValueError(
+            f"The {name} at /{'/'.join(module.path)} has shape {stored.shape}, but the layer's is "
+            f"{shape}."
+        )
+    return stored
+
+
+def _features_of(x: Array, spatial: int = 0) -> int:
+    if x.ndim <= spatial:
+        raise ValueError(
+            f"inputs must have rank {spatial + 1} or more, with the features last, got shape "
+            f"{x.shape}."
+        )
+    return x.shape[-1]
+
+
+class _Product(QuantModule):
+    """A scaled product with a kernel, then a bias."""
+
+    use_bias: bool = False
+    scale_for: str = "forward"
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+    precision: lax.PrecisionLike = None
+    kernel_init: nn.initializers.Initializer = _UNIT_NORMAL
+    bias_init: nn.initializers.Initializer = nn.initializers.zeros
+
+    def __post_init__(self) -> None:
+        check_scale_for(self.scale_for)
+        super().__post_init__()
+
+    @nn.nowrap
+    def _multiply(
+        self,
+        op: Callable[..., Array],
+        x: Array,
+        shape: tuple[int, ...],
+        rng: Array | None,
+        parameter: str = "kernel",
+    ) -> Array:
+        kernel, bias = _kernel(self, parameter, self.kernel_init, shape), None
+        if self.use_bias:
+            bias = self.param("bias", self.bias_init, shape[-1:], self.param_dtype)
+        dtype = jnp.dtype(self.dtype or jnp.promote_types(x.dtype, kernel.dtype))
+
+        def function(operands: Operands, **options: Any) -> Array:
+            x, kernel, bias = operands.x.astype(dtype), operands.kernel, operands.bias
+            packed = isinstance(kernel, QArray)
+            kernel = dataclasses.replace(kernel, dtype=dtype) if packed else kernel.astype(dtype)  # type: ignore
+            y = op(x, kernel, scale_for=self.scale_for, precision=self.precision, **options)
+            return y if bias is None else features.add_bias(y, bias.astype(dtype))
+
+        return call_layer(
+            LinenHost(self),
+            self.options,
+            Operands(x, kernel, bias),
+            function,
+            kind="dense" if len(shape) == 2 else "conv",
+            axes=tuple(range(len(shape) - 1)),
+            parameter=parameter,
+            dtype=self.dtype,
+            rng=rng,
+        )
+
+
+class _DenseShape(nn.Module):
+    features: int
+
+
+class Dense(_Product, _DenseShape):
+    """`pointwise` with a kernel of its own. The call's `rng` replaces the "quant" random stream.
+
+    Attributes:
+        features: The number of outputs.
+        config: What to quantize. `implementation` and `axis_name` are as in `qscale.QuantDense`.
+        use_bias: Whether to add a bias, after the factor.
+        scale_for: As in `pointwise`. "forward" carries learning rates across width.
+        dtype: As in `nn.Dense`, as are `param_dtype`, `precision`, `kernel_init` and `bias_init`.
+    """
+
+    @nn.compact
+    def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
+        x = as_float(inputs)
+        return self._multiply(products.pointwise, x, (_features_of(x), self.features), rng)
+
+
+class Readout(_Product, _DenseShape):
+    """A model's last layer, with `Dense`'s fields. `adamw` knows its kernel by the name "readout"."""
+
+    scale_for: str = "separate"
+
+    @nn.compact
+    def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
+        x = as_float(inputs)
+        return self._multiply(products.readout, x, (_features_of(x), self.features), rng, "readout")
+
+
+class _ConvShape(_DenseShape):
+    kernel_size: int | Sequence[int]
+    strides: int | Sequence[int] = 1
+    padding: products.Padding = "SAME"
+    kernel_dilation: int | Sequence[int] = 1
+    feature_group_count: int = 1
+
+
+class Conv(_Product, _ConvShape):
+    """`conv` of `[*batch, *spatial, features]` with a kernel of its own.
+
+    It has `Dense`'s fields, and `nn.Conv`'s `kernel_size`, `strides`, `kernel_dilation` and
+    `feature_group_count`. `padding` is as in `conv`.
+    """
+
+    @nn.compact
+    def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
+        rank = len(self.kernel_size) if isinstance(self.kernel_size, Sequence) else 1
+        x, window = as_float(inputs), products.per_axis("kernel_size", self.kernel_size, rank)
+        fan_in, groups = _features_of(x, rank), self.feature_group_count
+        if groups < 1 or fan_in % groups or self.features % groups:
+            raise ValueError(
+                f"feature_group_count must divide {fan_in} inputs and {self.features} outputs, "
+                f"got {groups!r}."
+            )
+
+        def convolve(x: Array, kernel: Array | QArray, **options: Any) -> Array:
+            batch, example = x.shape[: -rank - 1], x.shape[-rank - 1 :]
+            flat = x.reshape(math.prod(batch), *example)
+            options["dilation"] = self.kernel_dilation
+            y = products.conv(flat, kernel, self.strides, self.padding, **options)
+            return y.reshape(*batch, *y.shape[1:])
+
+        return self._multiply(convolve, x, (*window, fan_in // groups, self.features), rng)
+
+
+class _EmbedShape(nn.Module):
+    num_embeddings: int
+    features: int
+
+
+class Embed(QuantModule, _EmbedShape):
+    """`embedding` with a table of its own, and `nn.Embed`'s fields. Only the `weight` role applies."""
+
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+    embedding_init: nn.initializers.Initializer = _UNIT_NORMAL
+
+    @nn.compact
+    def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
+        shape = self.num_embeddings, self.features
+        look_up = functools.partial(lookup.embedding, dtype=self.dtype)
+        return call_layer(
+            LinenHost(self),
+            self.options,
+            Operands(jnp.asarray(inputs), _kernel(self, "embedding", self.embedding_init, shape)),
+            lambda operands, **options: look_up(operands.x, operands.kernel, **options),
+            kind="lookup",
+            axes=(1,),
+            parameter="embedding",
+            dtype=self.dtype,
+            rng=rng,
+        )
+
+
+class _Norm(nn.Module):
+    epsilon: float = 1e-5
+    use_scale: bool = False
+    param_dtype: Any = jnp.float32
+
+    @nn.nowrap
+    def _vector(self, used: bool, name: str, init: Any, x: Array) -> Array | None:
+        return self.param(name, init, (_features_of(x),), self.param_dtype) if used else None
+
+
+class RMSNorm(_Norm):
+    """`rms_norm`, in the input's dtype. It has a gain if `use_scale`."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = self._vector(self.use_scale, "scale", nn.initializers.ones, x)
+        return features.rms_norm(x, scale, self.epsilon)
+
+
+class LayerNorm(_Norm):
+    """`layer_norm`, in the input's dtype. It has a gain if `use_scale`, and a bias if `use_bias`."""
+
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = self._vector(self.use_scale, "scale", nn.initializers.ones, x)
+        bias = self._vector(self.use_bias, "bias", nn.initializers.zeros, x)
+        return features.layer_norm(x, scale, bias, self.epsilon)

@@ -1,0 +1,88 @@
+"""Ops that read by index. An index out of range gives NaN."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from qscale.layers import kinds
+from qscale.layers.call import Operands, Options
+from qscale.numerics.qarray import QArray
+from qscale.ops.config import ConfigLike
+from qscale.ops.product import Scales
+from qscale.ops.quantize import as_float
+from qscale.ops.sharding import on_auto_axes
+from qscale.unit.factors import inverse, scaling
+
+
+def as_ids(name: str, ids: ArrayLike) -> Array:
+    """Integers as int32 or wider, so that a narrow dtype can be compared with any table's size."""
+    ids = jnp.asarray(ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, got {ids.dtype} of shape {ids.shape}.")
+    return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+
+
+def check_one_per_row(name: str, x: Array, tables: Array) -> None:
+    """Raises unless `x` has one entry for each row of `tables`."""
+    if not tables.ndim or x.shape != tables.shape[:-1]:
+        raise ValueError(
+            f"{name} must have shape {tables.shape[:-1]}, with one entry for each row of an array "
+            f"of shape {tables.shape}, got shape {x.shape}."
+        )
+
+
+def at_index(row: Array, index: Array) -> Any:
+    """`row.at[index]`, with a negative index out of range: -100 and -1 are common pad labels."""
+    return row.at[jnp.where(index < 0, row.size, index)]
+
+
+@jax.jit
+def batched_gather(tables: ArrayLike, indices: ArrayLike) -> Array:
+    """One entry of the last axis for each row: `[..., V]` and `[...]` give `[...]`."""
+    tables, indices = as_float(tables), as_ids("indices", indices)
+    check_one_per_row("indices", indices, tables)
+    gather = jnp.vectorize(
+        lambda row, index: at_index(row, index).get(mode="fill"), signature="(v),()->()"
+    )
+    return on_auto_axes(gather, lambda: indices, tables, indices)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _embedding(
+    options: Options, dtype: Any, ids: Array, table: Array | QArray, key: Any, scales: Scales
+) -> Array:
+    # Rows come out in float32, so that a frequent id's gradients are summed in float32.
+    twin = nn.Embed(*table.shape, dtype=jnp.promote_types(table.dtype, jnp.float32), parent=None)
+
+    def look_up(ids: Array, table: Array | QArray, key: Any, scales: Scales) -> Array:
+        choices = dict(config=options.config, implementation=options.implementation)
+        return kinds.LOOK_UP.function(twin, Operands(ids, table), key=key, scales=scales, **choices)
+
+    rows = on_auto_axes(look_up, lambda: ids[..., None], ids, table, key, scales)
+    return scaling(backward=table.shape[0] * inverse(ids.size))(rows).astype(dtype)
+
+
+def embedding(
+    ids: ArrayLike,
+    table: ArrayLike | QArray,
+    *,
+    dtype: Any = None,
+    config: ConfigLike = None,
+    key: Array | None = None,
+    implementation: str = "auto",
+    scales: Scales | None = None,
+) -> Array:
+    """The rows `table[ids]` of a `[V, features]` table, whose gradient is scaled by V / ids.size.
+
+    The result has `dtype`, by default the table's. Of `config`, only `weight` applies.
+    """
+    ids, table = as_ids("ids", ids), table if isinstance(table, QArray) else as_float(table)
+    if table.ndim != 2:
+        raise ValueError(f"table must have rank 2, [ids, features], got shape {table.shape}.")
+    options = Options.make(config, implementation, None)
+    return _embedding(options, jnp.dtype(dtype or table.dtype), ids, table, key, dict(scales or {}))
