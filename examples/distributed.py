@@ -52,9 +52,10 @@ def split(batch: np.ndarray) -> np.ndarray:
 
 
 def replicate(tree: Any) -> Any:
-    """A copy of `tree` for each local device."""
+    """A copy of `tree` on each local device, laid out as pmap's results are."""
     count = jax.local_device_count()
-    return jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree)
+    copies = jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree)
+    return jax.pmap(lambda tree: tree, AXIS)(copies)
 
 
 def unreplicate(tree: Any) -> Any:

@@ -25,6 +25,7 @@ from image_data import Split
 from rich.table import Table
 
 import qscale
+import qscale.optim
 from qscale import QuantConfig, Quantizer
 from qscale.benchmark import compare
 
@@ -104,7 +105,8 @@ def make_optimizer(labels: Any, steps: int) -> optax.GradientTransformation:
         binary = qscale.optim.bop(1e-6, optax.cosine_decay_schedule(3e-3, steps))
     # Steps differ a hundredfold between layers, so each moves by a share of its own size.
     relative = optax.stateless_with_tree_map(lambda update, scale: update * jnp.abs(scale))
-    scale = optax.chain(optax.adam(schedule(0.03 if FLAGS.size_budget else 0.01)), relative)
+    # Momentum would carry the widths on, past a size budget.
+    scale = optax.chain(optax.adam(schedule(0.03 if FLAGS.size_budget else 0.01), b1=0), relative)
     transforms = {"float": adam, "quantized": adam, "binary": binary, "scale": scale}
     return optax.partition(transforms, labels)
 
@@ -121,8 +123,7 @@ def make_step(model: ConvNet, optimizer: optax.GradientTransformation) -> Callab
             )
             loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
             if FLAGS.size_budget and not model.config.empty:
-                budget = dict(weights=FLAGS.size_budget, strength=10.0)
-                loss += qscale.optim.size_penalty(model, current, images, **budget)
+                loss += qscale.optim.size_penalty(model, current, images, weights=FLAGS.size_budget)
             return loss, changed
 
         params = variables["params"]
