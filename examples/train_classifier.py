@@ -25,7 +25,6 @@ from image_data import Split
 from rich.table import Table
 
 import qscale
-import qscale.optim
 from qscale import QuantConfig, Quantizer
 from qscale.benchmark import compare
 
@@ -62,15 +61,8 @@ def _is_binary(config: QuantConfig) -> bool:
     return isinstance(config.act, Quantizer) and config.act.format == "binary"
 
 
-def _pool(x: jax.Array) -> jax.Array:
-    """2×2 max pooling. On a CPU, a step with `nn.max_pool` takes twice as long."""
-    batch, height, width, features = x.shape
-    x = jnp.pad(x, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)), constant_values=-jnp.inf)
-    return x.reshape(batch, (height + 1) // 2, 2, (width + 1) // 2, 2, features).max((2, 4))
-
-
 class ConvNet(nn.Module):
-    """Three convolutions and two dense layers, all quantized, with a batch norm after each."""
+    """Four convolutions and two dense layers, all quantized, with a batch norm after each."""
 
     config: QuantConfig
     width: int
@@ -78,20 +70,24 @@ class ConvNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        config, binary = self.config, _is_binary(self.config)
+        config, width = self.config, self.width
         options = dict(use_bias=False, axis_name=AXIS)
-        norm = functools.partial(nn.BatchNorm, not train, momentum=0.9, axis_name=AXIS)
-        # Taking the sign is the binary net's nonlinearity.
-        activate = (lambda x: x) if binary else nn.relu if config.empty else qscale.relu
+        norm, activate = nn.BatchNorm, nn.relu
+        if not config.empty:  # Keep a byte an element for the norm's backward pass, and a bit here.
+            norm, activate = qscale.checkpoint(nn.BatchNorm), qscale.relu
+        if _is_binary(config):  # The next layer takes the sign, which is nonlinearity enough.
+            activate = lambda x: x
+        norm = functools.partial(norm, not train, momentum=0.9, axis_name=AXIS)
         # One or two bits a pixel would throw the picture away.
         few_bits = isinstance(config.act, Quantizer) and config.act.element.bits <= 2
-        first = config.replace(act=None) if few_bits else config
-        for features, layer_config in ((self.width, first), (2 * self.width, config)):
-            x = qscale.QuantConv(features, (3, 3), config=layer_config, **options)(x)
-            x = activate(norm()(_pool(x)))
-        x = activate(norm()(qscale.QuantConv(2 * self.width, (3, 3), config=config, **options)(x)))
+        for i, (features, stride) in enumerate(
+            ((width, 2), (width, 1), (2 * width, 2), (2 * width, 1))
+        ):
+            chosen = config.replace(act=None) if few_bits and i == 0 else config
+            conv = qscale.QuantConv(features, (stride + 2,) * 2, stride, config=chosen, **options)
+            x = activate(norm()(conv(x)))
         x = x.reshape(len(x), -1)
-        x = activate(norm()(qscale.QuantDense(4 * self.width, config=config, **options)(x)))
+        x = activate(norm()(qscale.QuantDense(4 * width, config=config, **options)(x)))
         return norm()(qscale.QuantDense(self.classes, config=config, **options)(x))
 
 

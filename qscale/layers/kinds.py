@@ -80,13 +80,12 @@ def _dense(twin: Any, operands: Operands, **options: Any) -> Array:
 
 def _conv(twin: Any, operands: Operands, **options: Any) -> Array:
     causal = twin.padding == "CAUSAL"
-    if causal and operands.kernel.ndim != 3:
-        raise ValueError(f"CAUSAL padding is for 1-D convolutions, got {twin.kernel_size}.")
+    if causal and (operands.kernel.ndim != 3 or twin.input_dilation not in (None, 1, (1,))):
+        raise ValueError("CAUSAL padding is for 1-D convolutions with no input dilation.")
 
     def hook(x: Array, kernel: Array, strides: Any, padding: Any, **kwargs: Any) -> Array:
         if causal:  # Flax would pad before we quantize, and binary turns a zero into +1.
-            spacing = kwargs["rhs_dilation"][0] * kwargs["lhs_dilation"][0]
-            padding = [((len(kernel) - 1) * spacing, 0)]
+            padding = [((len(kernel) - 1) * kwargs["rhs_dilation"][0], 0)]
         rhs = _as_promoted(operands.kernel, kernel)
         return conv_general_dilated(x, rhs, strides, padding, **kwargs, **options, mask=mask)
 

@@ -4,6 +4,7 @@ Left alone, XLA expands saved codes to floats as soon as they exist, or keeps th
 came from. A fence makes the codes unreadable until the cotangent that needs them has arrived.
 """
 
+import functools
 from typing import Any, TypeVar
 
 import jax
@@ -31,14 +32,17 @@ def _empty_loop(values: T) -> T:
     return lax.while_loop(lambda carry: carry[0] > 0, step, (trips, values))[1]
 
 
-@jax.custom_jvp
-def fence(values: T) -> T:
-    """The identity on a pytree, none of whose leaves is available before all are."""
-    if _CPU_IGNORES_BARRIERS:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def fence(values: T, ordered: bool = False) -> T:
+    """The identity on a pytree, none of whose leaves is available before all are.
+
+    On the CPU a barrier only stops fusion, which is mostly enough. `ordered` binds the schedule too.
+    """
+    if ordered or _CPU_IGNORES_BARRIERS:
         return lax.platform_dependent(values, cpu=_empty_loop, default=lax.optimization_barrier)
     return lax.optimization_barrier(values)
 
 
 @fence.defjvp
-def _fence_jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
-    return fence(*primals), tangents[0]
+def _fence_jvp(ordered: bool, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    return fence(primals[0], ordered), tangents[0]

@@ -7,7 +7,7 @@ import numbers
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from qscale.numerics import reductions
 from qscale.numerics.formats import HUGE, TINY, Format, Integer, Ternary, round_to_integer
@@ -174,6 +174,26 @@ class AbsMean(ScaleRule):
         return {"range": reductions.power_mean(x, axes, 1)}
 
 
+def _neighbours(x: Array, axes: Axes, rank: int) -> tuple[Array, Array]:
+    """The values at `rank` and after it, were non-negative `x` sorted. The last is its own next.
+
+    It finds the bits by counting, from the top. A sort is slower, and moves a sharded array.
+    """
+
+    def count(condition: Array) -> Array:
+        return condition.sum(axes, jnp.int32, keepdims=True)
+
+    def step(place: Array, found: Array) -> Array:
+        trial = found | (jnp.int32(2**30) >> place)
+        return jnp.where(count(bits < trial) <= rank, trial, found)
+
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    found = lax.fori_loop(jnp.int32(0), jnp.int32(31), step, 0 * count(bits < 0))
+    value = lax.bitcast_convert_type(found, jnp.float32)
+    larger = jnp.where(bits > found, x, math.inf).min(axes, keepdims=True)
+    return value, jnp.where((count(bits <= found) > rank + 1) | (larger == math.inf), value, larger)
+
+
 @dataclasses.dataclass(frozen=True)
 class Percentile(ScaleRule):
     """The largest code stands for the `p`-th percentile of |x|, linearly interpolated."""
@@ -184,7 +204,9 @@ class Percentile(ScaleRule):
         require_positive("Percentile's p", self.p, most=100)
 
     def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
-        value = jnp.percentile(jnp.abs(x), self.p, axes, keepdims=True) if axes else jnp.abs(x)
+        place = (math.prod(x.shape[a] for a in axes) - 1) * self.p / 100
+        below, above = _neighbours(jnp.abs(x), axes, int(place))
+        value = below + (above - below) * (place % 1)
         return {"range": jnp.where(reductions.absmax(x, axes) < math.inf, value, math.nan)}
 
 

@@ -28,7 +28,7 @@ class StoredRule(ScaleRule):
 
     def pools_by_max(self, grid: Grid) -> bool:
         """Whether measurements of several batches or devices pool by maximum, or else by mean."""
-        return False
+        return True
 
     def constrain(self, state: State, grid: Grid) -> State:
         """The state as it is used. An optimizer may have driven the stored one anywhere."""
@@ -99,6 +99,9 @@ class Lsq(LearnedRule):
 
     def names(self, grid: Grid) -> tuple[str, ...]:
         return ("step",)
+
+    def pools_by_max(self, grid: Grid) -> bool:
+        return False
 
     def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
         return {"step": reductions.power_mean(x, axes, 1) * (2 / math.sqrt(grid.high))}

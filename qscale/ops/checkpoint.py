@@ -29,16 +29,26 @@ def _is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
+def _fence(values: Any, others: list[Array]) -> tuple[Any, list[Array]]:
+    """Fences vectors along with `values`, or XLA broadcasts every block's biases at the start."""
+    vectors = {i: x for i, x in enumerate(others) if x.ndim == 1 and _is_float(x)}
+    values, vectors = fence((values, vectors), True)
+    return values, [vectors.get(i, x) for i, x in enumerate(others)]
+
+
 def _run_forward(jaxpr: Any, quantizer: Quantizer, *args: Any) -> tuple[list[Array], Any]:
     firsts, others = custom_vjp_primal_tree_values(args)
     saved = [quantize(x, quantizer) if _is_float(x) and x.ndim else x for x in firsts]
-    return _evaluate(jaxpr, firsts, others), (saved, others)
+    # Otherwise XLA keeps the floats, and quantizes them just before the backward pass.
+    (saved, firsts), fenced = _fence((saved, firsts), others)
+    return _evaluate(jaxpr, firsts, fenced), (saved, others)
 
 
 def _run_backward(jaxpr: Any, quantizer: Quantizer, residuals: Any, cotangents: Any) -> Any:
     used = [i for i, c in enumerate(cotangents) if not isinstance(c, SymbolicZero)]
-    saved, others = residuals
-    saved, cotangents = fence((saved, [cotangents[i] for i in used]))
+    (saved, cotangents), others = _fence(
+        (residuals[0], [cotangents[i] for i in used]), residuals[1]
+    )
     firsts = [x.dequantize() if isinstance(x, QArray) else x for x in saved]
 
     def outputs(firsts: list[Array], others: list[Array]) -> list[Array]:
@@ -69,7 +79,7 @@ def checkpoint(function: Callable[..., Any], quantizer: Quantizer | str) -> Call
         trace = jax.make_jaxpr(lambda first: function(first, *args, **kwargs), return_shape=True)
         closed, shapes = trace(first)
         firsts = [jnp.asarray(x) for x in jax.tree.leaves(first)]
-        results = _run(closed.jaxpr, quantizer, firsts, list(closed.consts))
+        results = _run(closed.jaxpr, quantizer, firsts, [jnp.asarray(x) for x in closed.consts])
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return checkpointed

@@ -103,5 +103,5 @@ def size_penalty(
     size, total = model_size(model, variables, *inputs, **keywords), jnp.float32(0)
     for name, budget in budgets.items():
         require_positive(f"The budget for {name}", budget)
-        total += jnp.maximum(getattr(size, name) / budget - 1, 0) ** 2
+        total += (jnp.maximum(getattr(size, name) - budget, 0) / budget) ** 2
     return strength * total
