@@ -1,6 +1,6 @@
 """Nonlinearities and dropout, with the factors of u-µP (arXiv 2407.17465).
 
-`mult` sharpens a nonlinearity, and the factors follow it. All compute in float32 and keep x's dtype.
+`mult` sharpens a nonlinearity, and the factors follow it. All work in float32 and keep x's dtype.
 """
 
 import functools

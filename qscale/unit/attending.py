@@ -82,10 +82,11 @@ def attention(
         visible = past if visible is None else visible & past
     if visible is not None:
         logits = jnp.where(visible, logits, jnp.finfo(logits.dtype).min)
-    weights = dropout(jax.nn.softmax(logits), dropout_rate, key) * factor
+    weights = dropout(jax.nn.softmax(logits), dropout_rate, key).astype(v.dtype)
+    y = widen(jnp.einsum("...hqk,...khe->...qhe", weights, v)) * factor
     if visible is not None and (mask is not None or queries > keys):
-        weights = jnp.where(visible, weights, 0)
-    return jnp.einsum("...hqk,...khe->...qhe", weights.astype(v.dtype), v)
+        y = jnp.where(jnp.atleast_2d(visible.any(-1)).mT[..., None], y, 0)
+    return y.astype(v.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="base")

@@ -35,7 +35,7 @@ def check_scale_for(scale_for: str) -> None:
 
 
 def constrain(scale_for: str, *factors: float) -> tuple[float, ...]:
-    """The forward factor and one for each input's gradient, from those that each pass would like."""
+    """The forward factor and one for each input's gradient, from the unconstrained ones."""
     check_scale_for(scale_for)
     return factors if scale_for == "separate" else (_SHARED[scale_for](*factors),) * len(factors)
 
@@ -46,7 +46,7 @@ def inverse(count: float, power: float = 1.0) -> float:
 
 
 def blend(mult: float, knee: float, gentle: float, sharp: float) -> float:
-    """u-µP's fit to a nonlinearity's factor: `gentle` for a small `mult`, `sharp` for a large one."""
+    """u-µP's fitted factor: `gentle` for a small `mult`, and `sharp` for a large one."""
     weight = mult**2 / (mult**2 + knee)
     return gentle ** (1 - weight) * sharp**weight
 

@@ -1,6 +1,6 @@
-"""The unit-scaled Linen layers. Kernels start at variance 1, and there is no bias or gain unless asked.
+"""The unit-scaled Linen layers. Kernels start at variance 1. Biases and gains are off by default.
 
-A dataclass lists its bases' fields first, so each layer's positional fields are in a base of its own.
+A dataclass lists its bases' fields first, so each layer's positional fields are in a base class.
 """
 
 import dataclasses
@@ -116,7 +116,7 @@ class Dense(_Product, _DenseShape):
 
 
 class Readout(_Product, _DenseShape):
-    """A model's last layer, with `Dense`'s fields. `adamw` knows its kernel by the name "readout"."""
+    """A model's last layer, with `Dense`'s fields. Its kernel is named "readout", for `adamw`."""
 
     scale_for: str = "separate"
 
@@ -168,7 +168,7 @@ class _EmbedShape(nn.Module):
 
 
 class Embed(QuantModule, _EmbedShape):
-    """`embedding` with a table of its own, and `nn.Embed`'s fields. Only the `weight` role applies."""
+    """`embedding` with a table of its own, and `nn.Embed`'s fields. It uses the `weight` role."""
 
     dtype: Any = None
     param_dtype: Any = jnp.float32
@@ -211,7 +211,7 @@ class RMSNorm(_Norm):
 
 
 class LayerNorm(_Norm):
-    """`layer_norm`, in the input's dtype. It has a gain if `use_scale`, and a bias if `use_bias`."""
+    """`layer_norm`, in the input's dtype. `use_scale` adds a gain, and `use_bias` a bias."""
 
     use_bias: bool = False
 

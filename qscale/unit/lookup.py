@@ -57,14 +57,15 @@ def _embedding(
     options: Options, dtype: Any, ids: Array, table: Array | QArray, key: Any, scales: Scales
 ) -> Array:
     # Rows come out in float32, so that a frequent id's gradients are summed in float32.
-    twin = nn.Embed(*table.shape, dtype=jnp.promote_types(table.dtype, jnp.float32), parent=None)
+    count, features = table.shape
+    twin = nn.Embed(count, features, jnp.promote_types(table.dtype, jnp.float32), parent=None)
 
     def look_up(ids: Array, table: Array | QArray, key: Any, scales: Scales) -> Array:
         choices = dict(config=options.config, implementation=options.implementation)
         return kinds.LOOK_UP.function(twin, Operands(ids, table), key=key, scales=scales, **choices)
 
     rows = on_auto_axes(look_up, lambda: ids[..., None], ids, table, key, scales)
-    return scaling(backward=table.shape[0] * inverse(ids.size))(rows).astype(dtype)
+    return scaling(backward=count * inverse(ids.size))(rows).astype(dtype)
 
 
 def embedding(

@@ -41,9 +41,10 @@ class _Rates:
     stacked: tuple[str, ...] | None
 
     def check(self, params: Any) -> None:
-        # optax.partition hides other transforms' leaves, but a pattern may still name them.
+        # optax.partition hides other transforms' leaves, or whole modules. A pattern may name them.
         hidden = lambda x: isinstance(x, optax.MaskedNode)
-        leaves = [_names(path) for path, _ in jax.tree.leaves_with_path(params, hidden)]
+        paths = jax.tree.leaves_with_path(params, hidden)
+        leaves = [_names(path) + ("",) * hidden(leaf) for path, leaf in paths]
         for pattern in (*self.blocks, *(self.stacked or ())):
             if not any(_covers([pattern], names) for names in leaves):
                 modules = sorted({"/".join(names[:-1]) for names in leaves})

@@ -1,11 +1,11 @@
 """Unit-scaled products. Their factors apply to the accumulators, after any quantizer."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -68,7 +68,7 @@ def pointwise(
             `inputs` also reaches the loss by another path.
         config: What to quantize. The quantizers see the tensors before any factor.
         key: A random key, for stochastic rounding and noise.
-        **options: For `qscale.dot_general`: `implementation`, `precision`, `out_sharding`, `scales`.
+        **options: For `qscale.dot_general`, such as `implementation` and `out_sharding`.
     """
     return _linear(inputs, weights, scale_for, 0.5, config=config, key=key, **options)
 
@@ -115,7 +115,7 @@ def matmul(
 def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:
     """One positive integer for each of `rank` spatial axes."""
     values: Any = tuple(value) if isinstance(value, Sequence) else (value,) * rank
-    if len(values) != rank or not all(isinstance(v, numbers.Integral) and v > 0 for v in values):
+    if len(values) != rank or not all(isinstance(v, int | np.integer) and v > 0 for v in values):
         raise ValueError(f"{name} must be a positive integer, or {rank} of them, got {value!r}.")
     return tuple(map(int, values))
 
@@ -149,8 +149,9 @@ def conv(
 ) -> Array:
     """A scaled convolution over any number of spatial axes.
 
-    It is scaled as `pointwise` is, with fan-in K I / G and fan-out K O / (s G), for K taps, G groups
-    and s the product of the strides. The filters' gradient is a mean over examples and positions.
+    It is scaled as `pointwise` is, with fan-in K I / G and fan-out K O / (s G), for K taps, G
+    groups and s the product of the strides. The filters' gradient is a mean over the positions
+    of all examples.
 
     Args:
         inputs: `[batch, *spatial, I]`.

@@ -70,7 +70,7 @@ class _Attending(_Block):
 
 
 class SelfAttention(_Attending, _Heads):
-    """`attention` over `[..., time, width]`, between one `Dense` for q, k and v and one for the output.
+    """`attention` over `[..., time, width]`, with one `Dense` for q, k and v, and one after it.
 
     The call takes `attention`'s `mask` and `rotary`'s `positions`. Unless it is `deterministic`,
     dropout draws on the "dropout" stream.
