@@ -1,6 +1,9 @@
 """Low-precision training for JAX and Flax."""
 
-from qscale import functions
+import importlib
+from types import ModuleType
+
+from qscale import functions, optim, unit
 from qscale.functions import relu, sign, ste_sign
 from qscale.layers.checkpoint import checkpoint
 from qscale.layers.linen import (
@@ -12,6 +15,11 @@ from qscale.layers.linen import (
     QuantEmbed,
 )
 from qscale.model.calibrate import calibrate
+from qscale.model.files import load, save
+from qscale.model.pack import pack
+from qscale.model.quantize import quantize_model
+from qscale.model.report import Report, report
+from qscale.model.summary import Summary, summary
 from qscale.numerics.estimators import Estimator, Ewgs, SwishSign
 from qscale.numerics.qarray import QArray
 from qscale.numerics.quantizer import Quantizer
@@ -39,9 +47,11 @@ __all__ = [
     "QuantEinsum",
     "QuantEmbed",
     "Quantizer",
+    "Report",
     "ScaleRule",
     "Sigma",
     "StepAndRange",
+    "Summary",
     "SwishSign",
     "calibrate",
     "checkpoint",
@@ -51,9 +61,24 @@ __all__ = [
     "fake_quantize",
     "functions",
     "initial_state",
+    "load",
+    "optim",
+    "pack",
     "preset",
     "quantize",
+    "quantize_model",
     "relu",
+    "report",
+    "save",
     "sign",
     "ste_sign",
+    "summary",
+    "unit",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # `flax.nnx` does not import with every supported JAX, and few programs need the benchmarks.
+    if name in ("nnx", "benchmark"):
+        return importlib.import_module(f"qscale.{name}")
+    raise AttributeError(f"module 'qscale' has no attribute {name!r}")

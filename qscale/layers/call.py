@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ from qscale.ops.backend import check_implementation
 from qscale.ops.config import FORWARD_ROLES, ConfigLike, QuantConfig, as_config
 from qscale.ops.conv import mask_kernel
 from qscale.ops.quantize import fake_quantize_operand
+
+P = ParamSpec("P")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +63,9 @@ class Site:
         operands: The arrays. The kernel is masked, and rounded to the layer's dtype if it has one.
         scales: The stored scales, by role.
         key: The layer's random key, if it has one.
+        stored: The kernel as the layer read it from its variables.
+        rounded_to: The layer's dtype, if it names one.
+        twin: The stock Linen layer with the same options, if there is one.
     """
 
     path: tuple[str, ...]
@@ -70,6 +76,9 @@ class Site:
     operands: Operands
     scales: dict[str, State]
     key: Array | None
+    stored: Array | QArray
+    rounded_to: Any = None
+    twin: Any = None
 
 
 Listener = Callable[[Site, Callable[[Operands], Array]], Array]
@@ -78,10 +87,13 @@ Listener = Callable[[Site, Callable[[Operands], Array]], Array]
 # A user context is part of every jit cache's key, so no cached trace hides a layer from a listener.
 _listener = jax.make_user_context(None)
 
+LAYER_SCOPE = "qscale_layer"
+"""The named scope of all that a layer computes."""
+
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """Sends every layer call that is traced inside through `listener`. Layers ignore `axis_name`."""
+    """Sends each layer call traced inside through `listener`. Layers ignore `axis_name`."""
     with _listener(lambda site, run: listener(site, run)):  # A new value, so a new cache entry.
         yield
 
@@ -116,6 +128,16 @@ def _quantize_bias(site: Site, bias: Array | None, implementation: str) -> Array
     return fake_quantize_operand(bias, state, site.key, request, implementation, "bias")
 
 
+def _in_layer_scope(function: Callable[P, Array]) -> Callable[P, Array]:
+    @functools.wraps(function)
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> Array:
+        with jax.named_scope(LAYER_SCOPE):
+            return function(*args, **kwargs)
+
+    return scoped
+
+
+@_in_layer_scope
 def call_layer(
     host: Host,
     options: Options,
@@ -127,6 +149,7 @@ def call_layer(
     parameter: str = "kernel",
     dtype: Any = None,
     rng: Array | None = None,
+    twin: Any = None,
 ) -> Array:
     """Calls `function(operands, config=, key=, implementation=, scales=)` for a layer.
 
@@ -140,10 +163,12 @@ def call_layer(
         parameter: The kernel's name among the parameters.
         dtype: The dtype that the layer computes in, if it names one.
         rng: The key that the user passed to the call.
+        twin: See `Site`.
     """
     config, listener = options.config, _listener.value
     axis_name = options.axis_name if host.on_devices and listener is None else None
-    kernel = mask_kernel(jax.tree.map(jnp.asarray, operands.kernel), operands.mask)[0]
+    stored = jax.tree.map(jnp.asarray, operands.kernel)
+    kernel = mask_kernel(stored, operands.mask)[0]
     bias = None if operands.bias is None else _rounded_to(dtype, jnp.asarray(operands.bias))
     operands = operands._replace(kernel=_rounded_to(dtype, kernel), bias=bias)
     tensors = {
@@ -157,7 +182,9 @@ def call_layer(
         if isinstance(role, Quantizer) and role.rule.collection and tensor is not None:
             scales[name] = stored_scale(host, name, role, *tensor, axis_name)  # type: ignore[arg-type]
     key = _key(host, options, rng, axis_name)
-    site = Site(host.path, kind, parameter, axes, config, operands, scales, key)
+    site = Site(
+        host.path, kind, parameter, axes, config, operands, scales, key, stored, dtype, twin
+    )
 
     def run(operands: Operands) -> Array:
         implementation = options.implementation

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
+import jax
 from jax import Array
 
 from qscale.layers import kinds
@@ -12,6 +13,15 @@ from qscale.layers.call import Operands, Options, call_layer, is_plain
 from qscale.layers.state import COLLECTION, Host
 from qscale.numerics.qarray import QArray
 from qscale.ops.config import ConfigLike
+
+imposed = jax.make_user_context(None)
+"""What `quantize_model` puts in force: a value with the method `options(module, own_options)`.
+
+A user context is part of every jit cache's key, so a model and its twin never share a trace.
+"""
+
+TWIN = "qscale_twin"
+"""The name of every twin, by which `quantize_model` knows to leave it alone."""
 
 
 class LinenHost(Host):
@@ -61,17 +71,26 @@ def call_linen(
     if any(parameter is None for parameter in parameters):
         float_call()  # Flax makes the parameters, or says why it cannot.
         parameters = [host.read("params", name) for name in names]
-    twin = kinds.make_twin(kind.base, module, **changes)
+    if isinstance(module, nn.Embed):  # A subclass's `setup` may have changed the table.
+        parameters = [module.embedding]
+    twin = kinds.make_twin(kind.base, module, name=TWIN, **changes)
+
+    def function(operands: Operands, **options: Any) -> Array:
+        with imposed(None):  # Equal layers of all models then share one trace.
+            return kinds.run(kind, twin, operands, **options)
+
+    mask = module.mask if isinstance(module, nn.Conv | nn.ConvTranspose) else None
     return call_layer(
         host,
         options,
-        Operands(x, *parameters)._replace(mask=getattr(module, "mask", None)),
-        functools.partial(kinds.run, kind, twin),
+        Operands(x, *parameters)._replace(mask=mask),
+        function,
         kind=kind.name,
         axes=kind.axes(twin, x, parameters[0].ndim),
         parameter=kind.parameter,
         dtype=module.dtype,
         rng=rng,
+        twin=twin,
     )
 
 
@@ -99,14 +118,16 @@ class QuantModule(nn.Module):
     axis_name: Any = None
 
     def __post_init__(self) -> None:
-        options = self.options  # Checked now, and stored in a form that can be hashed.
+        # Checked now, and stored in a form that can be hashed.
+        options = Options.make(self.config, self.implementation, self.axis_name)
         self.config, self.axis_name = options.config, options.axis_name
         super().__post_init__()
 
     @property
     def options(self) -> Options:
-        """The three fields together."""
-        return Options.make(self.config, self.implementation, self.axis_name)
+        """The three fields together, or what `quantize_model` puts in their place."""
+        own = Options.make(self.config, self.implementation, self.axis_name)
+        return own if imposed.value is None else imposed.value.options(self, own)
 
 
 class QuantDense(QuantModule, nn.Dense):

@@ -23,6 +23,8 @@ COLLECTION = "quant"
 TALLY = "_calibrated"
 """The suffix of the variables in `COLLECTION` that count elements while calibrating."""
 
+_UNDER_SCAN = f"Under nn.scan or nn.vmap, also list {COLLECTION!r} in variable_axes."
+
 _calibrating = jax.make_user_context(False)
 
 
@@ -36,11 +38,20 @@ def calibrating() -> Iterator[None]:
         yield
 
 
+def is_calibrating() -> bool:
+    """Whether this call is inside `calibrating`."""
+    return _calibrating.value
+
+
 class Host(abc.ABC):
     """What a framework gives a layer."""
 
     path: tuple[str, ...]
     initializing: bool
+    how_to_calibrate = (
+        "Make it with qscale.calibrate(model, variables, batches), and apply the model to all "
+        f"that it returns. {_UNDER_SCAN}"
+    )
 
     @abc.abstractmethod
     def read(self, collection: str, name: str) -> Array | None:
@@ -62,9 +73,6 @@ class Host(abc.ABC):
     def on_devices(self) -> bool:
         """Whether the call is a real one, in which the layer's `axis_name` is bound."""
         return not self.initializing and not _calibrating.value
-
-
-_UNDER_SCAN = f"Under nn.scan or nn.vmap, also list {COLLECTION!r} in variable_axes."
 
 
 def _calibrate(host: Host, role: str, quantizer: Quantizer, new: State, size: int) -> State:
@@ -103,8 +111,7 @@ def stored_scale(
             return initial_state(x, quantizer, axis=axes)
         raise ValueError(
             f"The layer at /{'/'.join(host.path)} has no stored scale for {role}={quantizer} in "
-            f"{rule.collection!r}. Make it with qscale.calibrate(model, variables, batches), and "
-            f"apply the model to all that it returns. {_UNDER_SCAN}"
+            f"{rule.collection!r}. {host.how_to_calibrate}"
         )
     if isinstance(rule, Ema) and host.mutable(rule.collection):
         for name, new in initial_state(x, quantizer, axis=axes).items():

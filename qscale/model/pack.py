@@ -1,0 +1,95 @@
+"""`pack`: a trained model's kernels become codes."""
+
+import collections
+import dataclasses
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from qscale.layers.call import Site
+from qscale.model import placement
+from qscale.model.kernels import Kernel, encoder, find_kernels, is_concrete
+from qscale.model.program import Program, make_program
+from qscale.model.rules import Path, joined
+from qscale.model.sites import is_variable, observing, trace, variable_path
+from qscale.numerics.qarray import QArray
+
+
+def _masks(program: Program) -> dict[Path, list[np.ndarray]]:
+    """Every mask that each layer is called with. XLA drops all of the model but what makes them."""
+    seen = collections.defaultdict(list)
+
+    def listener(site: Site, run: Any) -> Array:
+        if site.operands.mask is not None:
+            jax.debug.callback(lambda m: seen[site.path].append(np.array(m)), site.operands.mask)
+        return run(site.operands)
+
+    zeros = lambda x: np.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
+    with observing(listener):
+        run = jax.jit(lambda *arguments: program.run(*arguments) is None)
+        jax.block_until_ready(run(program.variables, list(map(zeros, program.arrays))))
+    jax.effects_barrier()
+    return seen
+
+
+def _with_mask(kernel: Kernel, masks: dict[Path, list[np.ndarray]]) -> tuple[Kernel, Any]:
+    if not kernel.to_pack or kernel.site.operands.mask is None:
+        return kernel, None
+    seen = [mask for call in kernel.calls for mask in masks.get(call.site.path, ())]
+    if seen and all(np.array_equal(mask, seen[0]) for mask in seen):
+        return kernel, seen[0]
+    obstacle = "it has several masks" if seen else "its mask is unknown while pack is being traced"
+    return dataclasses.replace(kernel, obstacle=obstacle), None
+
+
+def _pack_kernel(kernel: Kernel, mask: Any) -> QArray:
+    value, state = jax.tree.map(placement.on_auto_mesh, (kernel.value, kernel.state))
+    with placement.without_mesh():
+        packed = encoder(kernel)(value, state, mask)
+    scale = packed.scale
+    if kernel.has_unit_scale and is_concrete([scale]) and np.all(np.asarray(scale) == 1):
+        packed = dataclasses.replace(packed, scale=None)
+    return placement.placed_like(packed, kernel.value)
+
+
+def pack(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Turns each quantized kernel into the `QArray` that its layer would compute.
+
+    Call `pack(model, variables, *inputs)` for Linen, and `pack(model, *inputs)` for NNX. The inputs
+    only show which layers run, so one small batch or a `jax.ShapeDtypeStruct` will do. Further
+    keywords go to `model.apply`, or to the NNX model's call.
+
+    All other variables stay as they are. So does a kernel whose role is a function, and, with a
+    warning, one that the model also needs as floats. Stochastic rounding becomes nearest.
+
+    Returns:
+        Variables for `model.apply`, or a new NNX model.
+    """
+    program = make_program(model, arguments, keywords)
+    kernels = find_kernels(program, trace(program))
+    if not any(call.site.config.weight for kernel in kernels for call in kernel.calls):
+        warnings.warn(
+            "pack found no layer with a quantized weight. Give it the model that quantize_model "
+            "returned.",
+            stacklevel=2,
+        )
+    masked = any(kernel.to_pack and kernel.site.operands.mask is not None for kernel in kernels)
+    masks, packed = _masks(program) if masked else {}, {}
+    for kernel, mask in (_with_mask(kernel, masks) for kernel in kernels):
+        if kernel.to_pack:
+            packed[kernel.path] = _pack_kernel(kernel, mask)
+        elif kernel.obstacle:
+            warnings.warn(
+                f"The kernel of /{joined(kernel.site.path)} stays in float, and is quantized at "
+                f"each call: {kernel.obstacle}.",
+                stacklevel=2,
+            )
+
+    def replace(keys: Any, variable: Any) -> Any:
+        codes = packed.get(variable_path(keys))
+        return variable if codes is None else placement.boxed_like(codes, variable)
+
+    return program.rebuild(jax.tree.map_with_path(replace, program.variables, is_leaf=is_variable))
