@@ -1,1 +1,1 @@
-"""Pallas Mosaic GPU kernels."""
+"""Pallas Mosaic GPU kernels. Importing `dispatch` or `results` does not import Pallas."""

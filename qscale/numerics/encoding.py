@@ -135,14 +135,21 @@ def store_scale(scale: Scale, groups: Groups, request: Request) -> Scale:
     return Scale(step, zero_point, scale.tensor)
 
 
+def whole_scale(x: Array, state: State, request: Request) -> Scale:
+    """The float32 scales of a whole array, measured if the rule says so."""
+    x = x.astype(jnp.float32)
+    if request.quantizer.rule.measured:
+        state = measure(x, request)
+    groups = request.groups(x.shape)
+    row_absmax = groups.reduce(reductions.absmax, x) if request.flags_rows else None
+    return choose_scale(state, row_absmax, request)
+
+
 def encode(x: Array, state: State, seed: random.Seed | None, request: Request) -> Encoded:
     """Quantizes `x`. `state` is from `usable_state`, and `seed` is for stochastic rounding."""
     quantizer, groups, dtype = request.quantizer, request.groups(x.shape), x.dtype
     x = x.astype(jnp.float32)
-    if quantizer.rule.measured:
-        state = measure(x, request)
-    row_absmax = groups.reduce(reductions.absmax, x) if request.flags_rows else None
-    scale = choose_scale(state, row_absmax, request)
+    scale = whole_scale(x, state, request)
     zero_point = None if scale.zero_point is None else groups.expand(scale.zero_point)
     u = None if seed is None else random.uniform(seed, random.element_index(x.shape))
     levels, inside = round_levels(x, full_step(scale, groups), zero_point, u, state, request)

@@ -4,6 +4,7 @@
 in a Pallas kernel. A counter hash fuses, shards, and gives the same bits everywhere.
 """
 
+import math
 import zlib
 
 import jax
@@ -40,13 +41,20 @@ def make_seed(key: Array, purpose: str) -> Seed:
     return _mix(first, second), second
 
 
+def index_terms(shape: tuple[int, ...]) -> tuple[Array, ...]:
+    """For each axis, its share of `element_index`, in an array that broadcasts to `shape`."""
+
+    def term(axis: int) -> Array:
+        line = [n if a == axis else 1 for a, n in enumerate(shape)]
+        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        return lax.broadcasted_iota(jnp.uint32, line, axis) * stride
+
+    return tuple(map(term, range(len(shape))))
+
+
 def element_index(shape: tuple[int, ...]) -> Array:
     """Each element's row-major position, modulo 2³²."""
-    index, stride = jnp.zeros(shape, jnp.uint32), 1
-    for axis in reversed(range(len(shape))):
-        index += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride % 2**32)
-        stride *= shape[axis]
-    return index
+    return sum(index_terms(shape), jnp.zeros(shape, jnp.uint32))
 
 
 def uniform(seed: Seed, index: Array) -> Array:

@@ -1,4 +1,7 @@
-"""Reductions that never lose a NaN and never overflow. All keep the reduced axes."""
+"""Reductions that never lose a NaN and never overflow. All keep the reduced axes.
+
+Over no axes, `absmax` and `extent` are elementwise, which is how kernel bodies use them.
+"""
 
 import math
 
@@ -26,11 +29,15 @@ def _restore_nan(result: Array, x: Array, axes: Axes) -> Array:
 
 def absmax(x: Array, axes: Axes) -> Array:
     """max|x|."""
+    if not axes:
+        return jnp.abs(x)
     return _restore_nan(jnp.abs(x).max(axes, keepdims=True), x, axes)
 
 
 def extent(x: Array, axes: Axes) -> tuple[Array, Array]:
     """How far x reaches below zero and above it. A NaN shows in the second."""
+    if not axes:
+        return jnp.maximum(-x, 0), jnp.maximum(x, 0)
     below, above = -x.min(axes, keepdims=True), x.max(axes, keepdims=True)
     return jnp.maximum(below, 0), _restore_nan(jnp.maximum(above, 0), x, axes)
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from qscale.numerics.qarray import Coded
-from qscale.ops import streaming, xnor
+from qscale.ops import backend, streaming, xnor
 from qscale.ops.bilinear import Pass, Tensor
 from qscale.ops.sharding import is_partitioned
 
@@ -23,6 +23,7 @@ Method = Callable[[Pass, Any, Any], Array]
 
 # Levels reach 128 in magnitude, so a longer sum could wrap an int32.
 _LONGEST_INT8_SUM = 2**31 // 128**2 - 1
+_LONGEST_FAST_FP8_SUM = 2**20
 # On the CPU backend of these versions, int8 is slower than float where rows are contracted.
 _SLOW_TRANSPOSED_INT8 = jax.__version_info__ < (0, 12)
 _FP8 = {jnp.float8_e4m3fn.dtype.type, jnp.float8_e5m2.dtype.type}
@@ -37,12 +38,22 @@ def _as_stored(x: Coded, tensor: Tensor) -> tuple[Array, Tensor]:
     return x.codes.reshape(tensor.shape), tensor
 
 
+def _needs_exact_sums(product: Pass) -> bool:
+    """Whether an fp8 product must give up the tensor cores' fast, truncated accumulation."""
+    length = math.prod(product.a.shape[i] for i in product.a.axes_missing_from(product.result))
+    asked = getattr(product.op, "precision", None) not in (None, "default", lax.Precision.DEFAULT)
+    return asked or length > _LONGEST_FAST_FP8_SUM
+
+
 def _narrow(out_dtype: Any, product: Pass, a: Coded, b: Coded) -> Array:
     """Multiplies int8 or fp8 levels as they are."""
     (left, left_tensor), (right, right_tensor) = _as_stored(a, product.a), _as_stored(b, product.b)
+    precision = "highest" if left.dtype.type in _FP8 and _needs_exact_sums(product) else None
     if product.target == "rhs":  # The input's features come first in a kernel.
-        return product.with_operands(right_tensor, left_tensor).dot(right, left, out_dtype)
-    return product.with_operands(left_tensor, right_tensor).dot(left, right, out_dtype)
+        return product.with_operands(right_tensor, left_tensor).dot(
+            right, left, out_dtype, precision
+        )
+    return product.with_operands(left_tensor, right_tensor).dot(left, right, out_dtype, precision)
 
 
 _int8 = functools.partial(_narrow, jnp.int32)
@@ -97,7 +108,13 @@ def _overflows_float16(x: Operand) -> bool:
 
 
 def contract(
-    product: Pass, a: Operand, b: Operand, dtype: Any, out_dtype: Any, factor: float
+    product: Pass,
+    a: Operand,
+    b: Operand,
+    dtype: Any,
+    out_dtype: Any,
+    factor: float,
+    implementation: str = "auto",
 ) -> Array:
     """`factor * product(a, b)` in `out_dtype`. Floats are multiplied in `dtype`."""
     operands, factors = [], []
@@ -119,13 +136,20 @@ def contract(
     floats = functools.partial(_floats, dtype, wide, out_dtype)
     fp8 = functools.partial(_narrow, jnp.float32 if wide else out_dtype)
 
-    def run(method: Method) -> Array:
+    def run(method: Method, a: Operand, b: Operand, factors: list[Array]) -> Array:
         result = method(product, a, b)
         if factors:
             result = result.astype(jnp.promote_types(out_dtype, jnp.float32))
         return functools.reduce(jnp.multiply, factors, result).astype(out_dtype)
 
     on_cpu, elsewhere = (_method(product, a, b, cpu, fp8, floats) for cpu in (True, False))
-    if on_cpu is elsewhere:
-        return run(on_cpu)
-    return lax.platform_dependent(cpu=lambda: run(on_cpu), default=lambda: run(elsewhere))
+    cpu, default = (functools.partial(run, method, a, b, factors) for method in (on_cpu, elsewhere))
+    fast = elsewhere is _int8 or (elsewhere is fp8 and not _needs_exact_sums(product))
+    if fast and backend.may_fuse_product(product, implementation):
+        reference = functools.partial(run, elsewhere)
+        default = lambda: backend.scaled_product(  # type: ignore[assignment]
+            reference, product, a, b, factors, out_dtype, implementation
+        )
+    elif on_cpu is elsewhere:
+        return cpu()
+    return lax.platform_dependent(cpu=cpu, default=default)

@@ -1,0 +1,155 @@
+"""A call that becomes a kernel or XLA's own code only when the program is lowered.
+
+Not until then is it known which platform it is for, whether XLA will split its arrays over
+devices, and which of its results are used. XLA cannot drop a kernel's unused output.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir, partial_eval
+
+from qscale.kernels.partitioning import request_for_devices
+
+HOPPER = 9
+
+
+class Target(NamedTuple):
+    """What a kernel is being built for.
+
+    Attributes:
+        interpret: Whether it runs in the interpreter.
+        partitioned: Whether XLA may split its arrays over devices.
+        optional: Whether it should run only if it is faster than XLA.
+        wanted: The results' pytree, with True for each that is used.
+    """
+
+    interpret: bool
+    partitioned: bool
+    optional: bool
+    wanted: Any
+
+
+@functools.cache
+def gpu_generation() -> int | None:
+    """The major compute capability of this machine's NVIDIA GPU, if it has one."""
+    device = jax.local_devices()[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return None
+    return int(device.compute_capability.split(".")[0])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Call:
+    """Two ways from a list of arrays to another. `kernel` takes a `Target` first."""
+
+    reference: Callable[..., list[Array]]
+    kernel: Callable[..., list[Array]]
+    implementation: str
+
+
+_call_p = Primitive("qscale_kernel")
+_call_p.multiple_results = True
+
+
+def _select(values: list[Any], wanted: tuple[bool, ...]) -> list[Any]:
+    return [value for value, used in zip(values, wanted) if used]
+
+
+@_call_p.def_impl
+def _run(*args: Array, **params: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_call_p.bind, **params))(*args)
+
+
+@_call_p.def_abstract_eval
+def _types(*avals: Any, call: _Call, wanted: tuple[bool, ...], **params: Any) -> list[Any]:
+    return _select(jax.make_jaxpr(call.reference)(*avals).out_avals, wanted)
+
+
+def _batch(args: Any, dims: Any, *, call: _Call, **params: Any) -> tuple[Any, list[int]]:
+    def kernel(target: Target, *args: Array) -> list[Array]:
+        return jax.vmap(functools.partial(call.kernel, target), tuple(dims))(*args)
+
+    batched = _Call(jax.jit(jax.vmap(call.reference, tuple(dims))), kernel, call.implementation)
+    results = _call_p.bind(*args, call=batched, **params)
+    return results, [0] * len(results)
+
+
+def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
+    eqn = others[-1]  # From jax 0.12, the inputs' liveness comes before it.
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    remaining = iter(used)
+    wanted = tuple(before and next(remaining) for before in eqn.params["wanted"])
+    outvars = _select(eqn.outvars, tuple(used))
+    eqn = eqn.replace(outvars=outvars, params={**eqn.params, "wanted": wanted})
+    return [True] * len(eqn.invars), eqn
+
+
+def _is_partitioned(context: Any) -> bool:
+    if hasattr(context, "manual_axes"):
+        sizes = context.mesh.shape.items()
+        return any(size > 1 and name not in context.manual_axes for name, size in sizes)
+    return getattr(context, "num_devices", 1) > 1
+
+
+def _lower(
+    cuda: bool, ctx: Any, *args: Any, call: _Call, wanted: tuple[bool, ...], **params: Any
+) -> Any:
+    implementation, generation = call.implementation, gpu_generation()
+    if implementation == "pallas" and (not cuda or (generation or HOPPER) < HOPPER):
+        where = f"compute capability {generation}" if cuda else ctx.module_context.platforms[0]
+        raise ValueError(
+            "implementation='pallas' needs an NVIDIA GPU of compute capability 9 (H100) or later, "
+            f"but this program is for {where}. Use 'interpret' to run the kernels in Pallas's "
+            "interpreter, or 'xla' or 'auto' to do without them."
+        )
+    partitioned = _is_partitioned(ctx.module_context.axis_context)
+    target = Target(implementation == "interpret", partitioned, implementation == "auto", wanted)
+    declined = target.optional and (partitioned or not cuda)
+    function = call.reference if declined else functools.partial(call.kernel, target)
+    # Types that are explicitly sharded or that vary over devices have been checked already.
+    bare = lambda avals: [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]
+    ctx = ctx.replace(avals_in=bare(ctx.avals_in), avals_out=bare(ctx.avals_out))
+    return mlir.lower_fun(lambda *args: _select(function(*args), wanted))(ctx, *args)
+
+
+batching.primitive_batchers[_call_p] = _batch
+partial_eval.dce_rules[_call_p] = _drop_unused
+mlir.register_lowering(_call_p, functools.partial(_lower, False))
+mlir.register_lowering(_call_p, functools.partial(_lower, True), platform="cuda")
+
+
+def dispatch(
+    reference: Callable[..., Any], kernel: Callable[..., Any], implementation: str, *args: Any
+) -> Any:
+    """`reference(*args)`, or `kernel(target, *args)`. No argument may carry a gradient.
+
+    Both take and give the same pytrees of arrays. The kernel may put None in place of a result
+    that it leaves to the reference, and may return None if it leaves all.
+    """
+    leaves, inputs = jax.tree.flatten(args)
+    whole = jax.jit(lambda *leaves: reference(*jax.tree.unflatten(inputs, leaves)))
+    outputs: Any = jax.tree.structure(jax.eval_shape(whole, *leaves))
+    flat_reference = lambda *leaves: jax.tree.leaves(whole(*leaves))
+
+    def flat_kernel(target: Target, *leaves: Array) -> list[Array]:
+        target = target._replace(wanted=outputs.unflatten(target.wanted))
+        given, others = kernel(target, *jax.tree.unflatten(inputs, leaves)), flat_reference(*leaves)
+        if given is None:
+            return others
+        return [b if a is None else a for a, b in zip(outputs.flatten_up_to(given), others)]
+
+    results = _call_p.bind(
+        *leaves,
+        call=_Call(flat_reference, flat_kernel, implementation),
+        wanted=(True,) * outputs.num_leaves,
+        needs=None if implementation == "auto" else request_for_devices(),
+    )
+    return outputs.unflatten(results)

@@ -1,0 +1,226 @@
+"""A product of 8-bit matrices on Hopper's tensor cores, with the scales applied on the way out.
+
+XLA writes such a product's 32-bit sums to memory, and scales them in a second pass.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from qscale.kernels import compat
+from qscale.kernels.dispatch import HOPPER, Target, gpu_generation
+from qscale.kernels.launch import divide
+
+_CONSUMERS = 2  # Warpgroups that multiply. One more only copies.
+_ROW_BYTES = 128  # Of a tile in shared memory, which is the widest that can be swizzled.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """The kernel's sizes.
+
+    Attributes:
+        rows: The rows of the result that one warpgroup holds.
+        columns: Its columns.
+        stages: How many slices of the operands are in shared memory at once.
+        cluster: How many blocks share each load of the right operand.
+        band: Tiles are visited in bands of this many clusters' rows, to stay in the L2 cache.
+        blocks: How many blocks loop over the tiles: one for each multiprocessor.
+    """
+
+    rows: int = 64
+    columns: int = 256
+    stages: int = 4
+    cluster: int = 2
+    band: int = 8
+    blocks: int = 132
+
+    @property
+    def height(self) -> int:
+        """The rows of the result that one cluster holds."""
+        return self.rows * _CONSUMERS * self.cluster
+
+
+def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
+    tiling = plgpu.TilingTransform((8, _ROW_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(_ROW_BYTES)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """One block's memory, and the work of its warpgroups."""
+
+    tiles: Tiles
+    a: Any
+    b: Any
+    row_scale: Any
+    column_scale: Any
+    out: Any
+    a_slices: Any
+    b_slices: Any
+    staging: Any
+    filled: Any
+    emptied: Any
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        rows, columns = self.out.shape
+        return pl.cdiv(rows, self.tiles.height), pl.cdiv(columns, self.tiles.columns)
+
+    @property
+    def depth(self) -> int:
+        return pl.cdiv(self.a.shape[1], _ROW_BYTES)
+
+    def turns(self) -> Array:
+        """How many tiles this block computes."""
+        down, across = self.grid
+        clusters = lax.axis_size("cluster")
+        return divide(down * across + clusters - 1 - lax.axis_index("cluster"), clusters)[0]
+
+    def corner(self, turn: Array) -> tuple[Array, Array]:
+        """The first row and column of this block's tile."""
+        tiles, (down, across) = self.tiles, self.grid
+        position = turn * lax.axis_size("cluster") + lax.axis_index("cluster")
+        band, position = divide(position, tiles.band * across)
+        height = jnp.minimum(tiles.band, down - band * tiles.band)
+        row = (band * tiles.band + lax.rem(position, height)) * tiles.height
+        if tiles.cluster > 1:
+            row += lax.axis_index("member") * tiles.rows * _CONSUMERS
+        return row, lax.div(position, height) * tiles.columns
+
+    def produce(self) -> None:
+        """Copies slices of both operands to shared memory. Beyond an edge, they are zeros."""
+        tiles = self.tiles
+        shared: Any = {"collective_axes": "member"} if tiles.cluster > 1 else {}
+
+        @pl.loop(0, self.turns())
+        def _(turn: Array) -> None:
+            row, column = self.corner(turn)
+
+            @pl.loop(0, self.depth)
+            def _(k: Array) -> None:
+                lap, slot = divide(turn * self.depth + k, tiles.stages)
+                pl.when(lap > 0)(lambda: plgpu.barrier_wait(self.emptied.at[slot]))
+                span, filled = pl.ds(k * _ROW_BYTES, _ROW_BYTES), self.filled.at[slot]
+                a = self.a.at[pl.ds(row, tiles.rows * _CONSUMERS), span]
+                b = self.b.at[pl.ds(column, tiles.columns), span]
+                plgpu.copy_gmem_to_smem(a, self.a_slices.at[slot], filled)
+                plgpu.copy_gmem_to_smem(b, self.b_slices.at[slot], filled, **shared)
+
+        # A block must outlive the signals that the others in its cluster send to it.
+        @pl.loop(0, jnp.minimum(self.turns() * self.depth, tiles.stages))
+        def _(slot: Array) -> None:
+            plgpu.barrier_wait(self.emptied.at[slot])
+
+    def consume(self, group: Array) -> None:
+        """Multiplies the slices, for one warpgroup's rows of each tile."""
+        tiles = self.tiles
+        slot_of = lambda turn, k: divide(turn * self.depth + k, tiles.stages)[1]
+
+        def accumulate(turn: Array, sums: Any) -> Array:
+            @pl.loop(0, self.depth)
+            def _(k: Array) -> None:
+                slot = slot_of(turn, k)
+                plgpu.barrier_wait(self.filled.at[slot])
+                a = self.a_slices.at[slot, pl.ds(group * tiles.rows, tiles.rows)]
+                plgpu.wgmma(sums, a, self.b_slices.at[slot].transpose((1, 0)))
+                plgpu.wgmma_wait(1)
+                pl.when(k > 0)(lambda: plgpu.barrier_arrive(self.emptied.at[slot_of(turn, k - 1)]))
+
+            return sums[...]
+
+        @pl.loop(0, self.turns())
+        def _(turn: Array) -> None:
+            dtype = jnp.int32 if self.a.dtype == jnp.int8 else jnp.float32
+            registers = plgpu.ACC((tiles.rows, tiles.columns), dtype)
+            sums = pl.run_scoped(functools.partial(accumulate, turn), registers)
+            plgpu.barrier_arrive(self.emptied.at[slot_of(turn, self.depth - 1)])
+            row, column = self.corner(turn)
+            self.write(sums, group, row + group * tiles.rows, column)
+
+        plgpu.wait_smem_to_gmem(0)
+
+    def write(self, sums: Array, group: Array, row: Array, column: Array) -> None:
+        """Scales the sums and sends them out in strips. What lies beyond an edge is dropped."""
+        layout, (_, buffers, height, width) = plgpu.Layout.WGMMA, self.staging.shape
+        strips = [
+            (i, j) for i in range(0, len(sums), height) for j in range(0, sums.shape[1], width)
+        ]
+        for count, (i, j) in enumerate(strips):
+            spans = pl.ds(row + i, height), pl.ds(column + j, width)
+            strip = sums[i : i + height, j : j + width].astype(jnp.float32)
+            for axis, scale in enumerate((self.row_scale, self.column_scale)):
+                factor = compat.load(scale.at[spans[axis]], layout.reduce(1 - axis))
+                strip *= plgpu.layout_cast(
+                    lax.broadcast_in_dim(factor, strip.shape, (axis,)), layout
+                )
+            buffer = self.staging.at[group, count % buffers]
+            plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
+            buffer[...] = strip.astype(self.out.dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(buffer, self.out.at[spans])
+
+
+def _body(tiles: Tiles, *refs: Any) -> None:
+    block, group = _Block(tiles, *refs), lax.axis_index("group")
+
+    @pl.when(group == _CONSUMERS)
+    def _() -> None:
+        plgpu.set_max_registers(40, action="decrease")
+        block.produce()
+
+    @pl.when(group < _CONSUMERS)
+    def _() -> None:
+        plgpu.set_max_registers(232, action="increase")
+        block.consume(group)
+
+
+def applies(a: Array, b: Array, dtype: Any, scaled: bool, target: Target) -> bool:
+    """Whether `scaled_matmul` can do this product and, if it is optional, is the faster way."""
+    hopper = compat.HAS_MATMUL and gpu_generation() in (None, HOPPER) and not target.partitioned
+    aligned = len(a) % 8 == 0 and len(b) % 64 == 0 and a.shape[1] % _ROW_BYTES == 0
+    large = min(len(a), len(b)) >= 256
+    return hopper and aligned and large and dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+def scaled_matmul(
+    a: Array, b: Array, row_scale: Array, column_scale: Array, dtype: Any, tiles: Tiles = Tiles()
+) -> Array:
+    """`(a @ b.T) * row_scale[:, None] * column_scale` in `dtype`.
+
+    The copy engine needs whole tiles of 8 rows by 128 bytes in a, b and the result.
+    """
+    down, across = pl.cdiv(len(a), tiles.height), pl.cdiv(len(b), tiles.columns)
+    row_scale = jnp.pad(row_scale, (0, down * tiles.height - len(a)))
+    column_scale = jnp.pad(column_scale, (0, across * tiles.columns - len(b)))
+    signals: Any = {"num_arrivals": _CONSUMERS, "num_barriers": tiles.stages}
+    clustered = tiles.cluster > 1
+    scratch = (
+        _shared((tiles.stages, tiles.rows * _CONSUMERS, _ROW_BYTES), a.dtype),
+        _shared((tiles.stages, tiles.columns, _ROW_BYTES), b.dtype),
+        _shared((_CONSUMERS, 2, 64, _ROW_BYTES // jnp.dtype(dtype).itemsize), dtype),
+        plgpu.Barrier(num_arrivals=2, num_barriers=tiles.stages),
+        plgpu.ClusterBarrier(collective_axes=("member",), **signals)
+        if clustered
+        else plgpu.Barrier(**signals),
+    )
+    return plgpu.kernel(
+        functools.partial(_body, tiles),
+        out_type=jax.ShapeDtypeStruct((len(a), len(b)), dtype),
+        scratch_types=scratch,
+        grid=(min(tiles.blocks // tiles.cluster, down * across),),
+        grid_names=("cluster",),
+        cluster=(tiles.cluster,) if clustered else (),
+        cluster_names=("member",) if clustered else (),
+        num_threads=_CONSUMERS + 1,
+        thread_name="group",
+        kernel_name="qscale_matmul",
+        compiler_params=compat.compiler_params(),
+    )(a, b, row_scale, column_scale)

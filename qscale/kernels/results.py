@@ -1,0 +1,62 @@
+"""What the quantizing kernels take and give, and the same by XLA."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from qscale.numerics import encoding
+from qscale.numerics.encoding import Encoded, Request
+from qscale.numerics.qarray import Coded
+from qscale.numerics.random import Seed
+from qscale.numerics.scales import Scale, State
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """One way to quantize an array: `encoding.encode`'s arguments, after multiplying by `fold`."""
+
+    fold: Array | None
+    state: State
+    seed: Seed | None
+    request: Request = dataclasses.field(metadata={"static": True})
+
+    def folded(self, x: Array) -> Array:
+        """What is quantized."""
+        return x if self.fold is None else x * self.fold
+
+
+class Result(NamedTuple):
+    """Every form of a quantized array that a kernel can write. Callers use a few."""
+
+    levels: Any
+    scale: Scale
+    codes: Any
+    mask: Any
+    values: Any
+
+    def encoded(self, use: Use) -> Encoded:
+        """The result in the form that `encoding.encode` gives."""
+        groups, format = use.request.groups(self.levels.shape), use.request.quantizer.element
+        coded = Coded(self.levels, self.scale, self.codes, format, groups, self.values.dtype)
+        return Encoded(coded, self.mask)
+
+
+def packs_codes(request: Request, shape: tuple[int, ...]) -> bool:
+    """Whether each eight neighbours in memory have codes that make up one word."""
+    groups = request.groups(shape)
+    last = groups.axes == tuple(range(groups.position, len(shape)))
+    return last and groups.length % 8 == 0 and request.quantizer.element.bits in (1, 2, 4)
+
+
+def reference(x: Array, uses: list[Use]) -> list[Result]:
+    """The results by XLA."""
+
+    def result(use: Use) -> Result:
+        coded, mask = encoding.encode(use.folded(x), use.state, use.seed, use.request)
+        codes = coded.pack().codes if packs_codes(use.request, x.shape) else None
+        return Result(coded.levels, coded.scale, codes, mask, coded.values())
+
+    return [result(use) for use in uses]

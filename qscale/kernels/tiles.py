@@ -1,0 +1,197 @@
+"""Maps a function over the tiles of an array, with operands that broadcast against it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from qscale.kernels import compat
+from qscale.kernels.launch import divide, launch
+from qscale.kernels.tiling import Tiling
+
+Shape = tuple[int, ...]
+Axes = tuple[int, ...]
+
+# Which of a tile's three axes a value has.
+SCALAR, ROW, COLUMN, FULL, VECTOR = (), (0,), (1, 2), (0, 1, 2), (0, 1)
+
+
+def axes_of(operand: Shape, shape: Shape, split: int) -> Axes:
+    """How an operand varies, where the axes of `shape` from `split` on are the columns."""
+    if operand == shape:
+        return FULL
+    operand = (1,) * (len(shape) - len(operand)) + operand
+    down, across = math.prod(operand[:split]) > 1, math.prod(operand[split:]) > 1
+    return (ROW if down else ()) + (COLUMN if across else ())
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """An array that a kernel writes: which of a tile's axes it has, and its dtype."""
+
+    axes: Axes
+    dtype: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """A part of a tile that is held in registers, and what a kernel body can do with it."""
+
+    tiling: Tiling
+    row: Array
+    vector: Array
+    vectors: int
+    interpret: bool
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Rows, vectors, and the elements of a vector."""
+        return self.tiling.tile[0], self.vectors, self.tiling.tile[2]
+
+    def _layout(self, axes: Axes) -> Any:
+        missing = tuple(a for a in FULL if a not in axes)
+        return self.tiling.layout.reduce(missing) if missing else self.tiling.layout
+
+    def _window(self, ref: Any, axes: Axes) -> Any:
+        spans = pl.ds(self.row, self.shape[0]), pl.ds(self.vector, self.vectors), slice(None)
+        return ref.at[tuple(spans[a] for a in axes)]
+
+    def spread(self, value: Array, axes: Axes) -> Array:
+        """A value that has only `axes`, repeated over the piece."""
+        if axes == FULL or not jnp.ndim(value):
+            return value
+        value = lax.broadcast_in_dim(value, self.shape, axes)
+        return value if self.interpret else plgpu.layout_cast(value, self._layout(FULL))
+
+    def read(self, ref: Any, axes: Axes) -> Array:
+        """An operand's values for the piece's elements."""
+        if axes == SCALAR:
+            return ref[0]
+        if axes == ROW and self.shape[0] == 1:
+            return ref[self.row]
+        window = self._window(ref, axes)
+        value = window[...] if self.interpret else compat.load(window, self._layout(axes))
+        return self.spread(value, axes)
+
+    def write(self, ref: Any, value: Array, axes: Axes) -> None:
+        """Stores the piece's share of an output. With `COLUMN`, each row of tiles has its own."""
+        if axes == COLUMN:
+            ref = ref.at[divide(self.row, self.shape[0])[0]]
+        window, value = self._window(ref, axes), value.astype(ref.dtype)
+        if not value.ndim:
+            ref[self.row] = value
+        elif self.interpret:
+            window[...] = value
+        else:
+            compat.store(window, value)
+
+    def _iota(self, axis: int) -> Array:
+        if self.interpret:
+            return lax.broadcasted_iota(jnp.uint32, self.shape, axis)
+        return plgpu.broadcasted_iota(jnp.uint32, self.shape, axis, layout=self._layout(FULL))
+
+    def index(self) -> Array:
+        """Each element's row-major position in the array, modulo 2³²."""
+        columns, width = np.uint32(self.tiling.columns % 2**32), np.uint32(self.shape[2])
+        row = self._iota(0) + self.row.astype(jnp.uint32)
+        vector = self._iota(1) + self.vector.astype(jnp.uint32)
+        return row * columns + vector * width + self._iota(2)
+
+    def pool(self, value: Array) -> Array:
+        """The maximum in each of the tiling's groups. A single row gives a scalar."""
+        if self.tiling.pools == "column":
+            return value.max(0)
+        rows = value.max(2).max(1)
+        return rows.max(0) if len(rows) == 1 else rows
+
+    def pack(self, codes: Array, bits: int) -> Array:
+        """The low `bits` bits of each vector's codes in one word, lowest bits first."""
+        shifts = self._iota(2) * np.uint32(bits)
+        if codes.dtype == bool:
+            return jnp.where(codes, np.uint32(1) << shifts, np.uint32(0)).sum(2, jnp.uint32)
+        codes = lax.bitcast_convert_type(codes, jnp.uint32) & np.uint32(2**bits - 1)
+        return (codes << shifts).sum(2, jnp.uint32)
+
+
+Body = Callable[[list[Piece], Any, dict[Any, Any]], None]
+"""Takes a tile's pieces, a reader `read(piece)` for each operand and a writer for each output."""
+
+
+def _arrange(operand: Array, shape: Shape, split: int, axes: Axes, tiling: Tiling) -> Array:
+    """An operand in the padded shape of its axes."""
+    if axes == SCALAR:
+        return operand.reshape(1)
+    down, across = 0 in axes, 1 in axes
+    target = [n if (down if a < split else across) else 1 for a, n in enumerate(shape)]
+    rows, vectors, width = tiling.padded
+    matrix = jnp.broadcast_to(operand, target).reshape(tiling.rows if down else 1, -1)
+    sizes = rows if down else 1, vectors * width if across else 1
+    matrix = jnp.pad(matrix, [(0, size - n) for size, n in zip(sizes, matrix.shape)])
+    return matrix.reshape([tiling.padded[a] for a in axes])
+
+
+def _restore(result: Array, axes: Axes, tiling: Tiling) -> Array:
+    """An output as a matrix, without its padding."""
+    matrix = result.reshape(len(result), -1)
+    columns = -(-tiling.columns // tiling.tile[2]) if axes == VECTOR else tiling.columns
+    return matrix[: tiling.rows, :columns]
+
+
+def map_tiles(
+    body: Body,
+    operands: Any,
+    outputs: dict[Any, Output],
+    shape: Shape,
+    split: int,
+    tiling: Tiling,
+    name: str,
+    interpret: bool,
+) -> dict[Any, Array]:
+    """Runs `body` on every tile, and returns each output as a matrix.
+
+    Args:
+        body: See `Body`.
+        operands: A pytree of arrays that broadcast against `shape`.
+        outputs: What the body writes.
+        shape: The array's shape.
+        split: The first of the axes that make up the matrix's columns.
+        tiling: The tiles of that matrix.
+        name: The kernel's name in a profile.
+        interpret: Whether to use the interpreter.
+    """
+    leaves, tree = jax.tree.flatten(operands)
+    kinds = [axes_of(leaf.shape, shape, split) for leaf in leaves]
+    inputs = [_arrange(leaf, shape, split, axes, tiling) for leaf, axes in zip(leaves, kinds)]
+    (rows, vectors, _), (down, across) = tiling.padded, tiling.grid
+
+    def kernel(step: Array, *refs: Any) -> None:
+        row, vector = divide(step, across)
+        row = jnp.minimum(row * tiling.tile[0], rows - tiling.tile[0])
+        vector = jnp.minimum(vector * tiling.tile[1], vectors - tiling.tile[1])
+        pieces = [Piece(tiling, row, vector + at, size, interpret) for at, size in tiling.pieces]
+        readers = [functools.partial(Piece.read, ref=r, axes=a) for r, a in zip(refs, kinds)]
+        writers = {
+            key: functools.partial(_write, ref, out.axes)
+            for (key, out), ref in zip(outputs.items(), refs[len(leaves) :])
+        }
+        body(pieces, jax.tree.unflatten(tree, readers), writers)
+
+    def array(out: Output) -> jax.ShapeDtypeStruct:
+        sizes = [tiling.padded[a] for a in out.axes]
+        return jax.ShapeDtypeStruct([down, *sizes] if out.axes == COLUMN else sizes, out.dtype)
+
+    types = [array(out) for out in outputs.values()]
+    results = launch(kernel, inputs, types, down * across, name, interpret)
+    return {key: _restore(y, out.axes, tiling) for (key, out), y in zip(outputs.items(), results)}
+
+
+def _write(ref: Any, axes: Axes, piece: Piece, value: Array) -> None:
+    piece.write(ref, value, axes)

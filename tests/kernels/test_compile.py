@@ -1,0 +1,148 @@
+"""What the compilers make of the kernels and presets for sm_90. No GPU is needed."""
+
+import re
+import unittest
+
+import jax
+import jax.numpy as jnp
+from absl.testing import parameterized
+from jax.sharding import PartitionSpec as P
+
+import qscale
+from qscale.kernels import compat, matmul
+from qscale.ops.config import PRESETS
+from tests.kernels import compiler
+from tests.kernels.cases import ARRAYS, BF16, F32, every_form, layer_step
+from tests.kernels.compiler import compile_for_h100
+
+OPERANDS = {
+    "dense": (((512, 1024), BF16), ((1024, 768), BF16)),
+    "conv": (((8, 16, 16, 64), BF16), ((3, 3, 64, 128), BF16)),
+}
+E4M3, E5M2 = "f8e4m3fn", "f8e5m2"
+# The types that each product multiplies. Without a `grad` role, the backward ones read floats.
+PRODUCTS = {
+    "w8a8": [("s8", "s8")],
+    "w8a8g8": [("s8", "s8")] * 3,
+    "fp8": [(E4M3, E4M3), (E4M3, E5M2), (E4M3, E5M2)],
+    "fp8_static": [(E4M3, E4M3), (E4M3, E5M2), (E4M3, E5M2)],
+}
+
+
+def setUpModule():
+    if not compiler.AVAILABLE:
+        raise unittest.SkipTest("needs jax-cuda13-plugin and nvidia-cuda-nvcc")
+
+
+def narrow_products(hlo):
+    """The operand types of each of XLA's 8-bit products, which cuBLAS or Triton will compute."""
+    found = []
+    for computation in hlo.split("\n\n"):
+        types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", computation))
+        calls = re.findall(
+            r" (?:dot|custom-call(?=.*__cublas))\((%[\w.-]+), (%[\w.-]+)", computation
+        )
+        found += [tuple(sorted(types[name] for name in call)) for call in calls]
+    return sorted(pair for pair in found if set(pair) <= {"s8", E4M3, E5M2})
+
+
+class KernelTest(parameterized.TestCase):
+    def assert_kernels_fit(self, program):
+        self.assertNotEmpty(program.spills)
+        self.assertEqual(set(program.spills), {0})
+
+    @parameterized.named_parameters((n, *case) for n, case in ARRAYS.items() if n != "empty")
+    def test_quantize(self, quantizer, shape, axis, dtype):
+        function = every_form(quantizer, axis, "pallas")
+        self.assert_kernels_fit(compile_for_h100(function, *[(shape, dtype)] * 2))
+
+    @parameterized.parameters(jnp.int8, jnp.float16, BF16, F32)
+    def test_sign(self, dtype):
+        sign = lambda x: qscale.sign(x, implementation="pallas")
+        self.assert_kernels_fit(compile_for_h100(sign, ((1000, 1001), dtype)))
+
+    @parameterized.parameters(8192, 16384)
+    def test_cotangent_with_long_rows(self, length):
+        step = layer_step("dense", "w8a8g8", "pallas")
+        self.assert_kernels_fit(compile_for_h100(step, ((64, 64), BF16), ((64, length), BF16)))
+
+    @parameterized.parameters(
+        (jnp.int8, jnp.int8, BF16, "s32.s8.s8"),
+        (jnp.float8_e5m2, jnp.float8_e4m3fn, F32, "f32.e5m2.e4m3"),
+    )
+    @unittest.skipUnless(compat.HAS_MATMUL, "needs jax 0.11")
+    def test_matmul(self, left, right, dtype, instruction):
+        operands = ((1000, 1024), left), ((576, 1024), right), ((1000,), F32), ((576,), F32)
+        program = compile_for_h100(lambda *a: matmul.scaled_matmul(*a, dtype), *operands)
+        self.assert_kernels_fit(program)
+        self.assertIn(instruction, program.ptx[0])
+
+    def test_absmax_with_cast_is_one_kernel(self):
+        quantize = lambda x: qscale.quantize(x, "int8", implementation="pallas")
+        program = compile_for_h100(quantize, ((4096, 4096), BF16))
+        self.assertLen(program.ptx, 1)
+        self.assertNotIn(" fusion(", program.hlo)
+
+
+class PresetTest(parameterized.TestCase):
+    @parameterized.product(
+        config=list(PRESETS), kind=list(OPERANDS), implementation=("xla", "pallas")
+    )
+    def test_step_compiles(self, config, kind, implementation):
+        program = compile_for_h100(layer_step(kind, config, implementation), *OPERANDS[kind])
+        self.assertEqual(set(program.spills), {0} if implementation == "pallas" else set())
+
+    @parameterized.parameters(*PRODUCTS)
+    def test_products_run_on_codes(self, config):
+        program = compile_for_h100(layer_step("dense", config, "xla"), *OPERANDS["dense"])
+        self.assertEqual(narrow_products(program.hlo), PRODUCTS[config])
+
+    @parameterized.parameters(*PRODUCTS)
+    def test_products_run_on_codes_beside_kernels(self, config):
+        program = compile_for_h100(layer_step("dense", config, "pallas"), *OPERANDS["dense"])
+        ours = sum("wgmma" in ptx for ptx in program.ptx)
+        self.assertLen(PRODUCTS[config], ours + len(narrow_products(program.hlo)))
+
+
+# The specs of the input and the kernel.
+SHARDINGS = {
+    "data": ("dense", P("d"), P()),
+    "columns": ("dense", P(), P(None, "d")),
+    "contraction": ("dense", P(None, "d"), P("d")),
+    "fully": ("dense", P("d"), P("d")),
+    "images": ("conv", P("d"), P()),
+}
+
+
+def gathered_bytes(hlo):
+    shapes = re.findall(r"= \(?(?:.*, )?[a-z]+(\d*)\w*\[([\d,]*)\]\S* all-gather(?:-start)?\(", hlo)
+    return sum(
+        int(bits or 8) // 8 * jnp.prod(jnp.array(list(map(int, dims.split(",")))))
+        for bits, dims in shapes
+    )
+
+
+class TwoGpuTest(parameterized.TestCase):
+    def gathered(self, sharding, config, implementation):
+        kind, *specs = SHARDINGS[sharding]
+        step = layer_step(kind, config, implementation)
+        program = compile_for_h100(step, *OPERANDS[kind], specs=specs)
+        self.assertEqual(bool(program.ptx), implementation == "pallas")
+        return gathered_bytes(program.hlo)
+
+    @parameterized.product(
+        sharding=list(SHARDINGS),
+        config=("w8a8g8", "binary", "mxfp4"),
+        implementation=("xla", "pallas"),
+    )
+    def test_gathers_no_more_than_float(self, sharding, config, implementation):
+        self.assertLessEqual(
+            self.gathered(sharding, config, implementation), self.gathered(sharding, {}, "xla")
+        )
+
+    def test_a_gather_is_counted(self):
+        gather = lambda x: jax.lax.with_sharding_constraint(
+            x, jax.NamedSharding(x.aval.sharding.mesh, P())
+        )
+        program = compile_for_h100(gather, ((64, 32), BF16), specs=[P("d")])
+        self.assertEqual(gathered_bytes(program.hlo), 64 * 32 * 2)
