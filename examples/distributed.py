@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from absl import app, flags
+from absl import app, flags, logging
 
 AXIS = "devices"
 
@@ -31,6 +31,7 @@ _CHECKPOINT_EVERY = flags.DEFINE_integer(
 
 def start() -> None:
     """Joins the other processes, if there are any. Call it before any other use of JAX."""
+    logging.set_verbosity(logging.WARNING)  # Orbax reports every file that it writes.
     jax.config.update("jax_num_cpu_devices", _CPU_DEVICES.value)
     if _COORDINATOR.value:
         jax.distributed.initialize(_COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value)
@@ -83,14 +84,16 @@ class Checkpoints:
         step = self._manager and self._manager.latest_step()
         if not step:
             return 0, state
-        saved = self._manager.restore(step, ocp.args.Composite(settings=ocp.args.JsonRestore()))
+        saved = self._manager.restore(
+            step, args=ocp.args.Composite(settings=ocp.args.JsonRestore())
+        )
         if saved.settings != self._settings:
             raise app.UsageError(
                 f"{self._manager.directory} holds a run with {saved.settings}, but this one has "
                 f"{self._settings}. Give the same flags, or another --checkpoint_dir."
             )
         target = ocp.args.StandardRestore(jax.tree.map(np.asarray, state))
-        return step, self._manager.restore(step, ocp.args.Composite(state=target)).state
+        return step, self._manager.restore(step, args=ocp.args.Composite(state=target)).state
 
     def save(self, step: int, replicated: Any, last: bool = False) -> None:
         """Saves the state after `step` steps, if that is due or this step is the `last`."""

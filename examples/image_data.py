@@ -22,7 +22,7 @@ def _split(images: np.ndarray, labels: np.ndarray, white: float) -> Split:
 
 
 def digits() -> tuple[Split, Split]:
-    """The 8×8 digits of the UCI repository (Alpaydin and Kaynak), less and with a shuffled fifth."""
+    """The UCI repository's 8×8 digits (Alpaydin and Kaynak). The test set is a shuffled fifth."""
     data = datasets.load_digits()
     parts = model_selection.train_test_split(
         data.images, data.target, test_size=0.2, random_state=0

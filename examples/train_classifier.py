@@ -49,10 +49,10 @@ flags.DEFINE_enum("optimizer", "adam", ["adam", "bop"], "bop is for --config bin
 flags.DEFINE_integer(
     "size_budget", None, "Learn bit widths that fit the kernels in these bytes.", 1
 )
-flags.DEFINE_integer("epochs", None, "By default 12 for the digits, and 6 for --data.", 1)
-flags.DEFINE_integer("batch", 64, "Examples in a step, over all devices.", 1)
+flags.DEFINE_integer("epochs", None, "By default 20 for the digits, and 6 for --data.", 1)
+flags.DEFINE_integer("batch", 128, "Examples in a step, over all devices.", 1)
 flags.DEFINE_integer("width", 32, "Features of the first layers.", 1)
-flags.DEFINE_float("learning_rate", 3e-3, "Adam's peak rate.", 0)
+flags.DEFINE_float("learning_rate", 5e-3, "Adam's peak rate.", 0)
 flags.DEFINE_integer("seed", 0, "For the initial weights, the order of examples and rounding.")
 flags.DEFINE_bool("baseline", True, "Train the float model too.")
 
@@ -80,9 +80,8 @@ class ConvNet(nn.Module):
         norm = functools.partial(norm, not train, momentum=0.9, axis_name=AXIS)
         # One or two bits a pixel would throw the picture away.
         few_bits = isinstance(config.act, Quantizer) and config.act.element.bits <= 2
-        for i, (features, stride) in enumerate(
-            ((width, 2), (width, 1), (2 * width, 2), (2 * width, 1))
-        ):
+        strides = 2 if x.shape[1] >= 16 else 1, 1, 2, 1
+        for i, (features, stride) in enumerate(zip((width, width, 2 * width, 2 * width), strides)):
             chosen = config.replace(act=None) if few_bits and i == 0 else config
             conv = qscale.QuantConv(features, (stride + 2,) * 2, stride, config=chosen, **options)
             x = activate(norm()(conv(x)))
@@ -119,7 +118,8 @@ def make_step(model: ConvNet, optimizer: optax.GradientTransformation) -> Callab
             )
             loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
             if FLAGS.size_budget and not model.config.empty:
-                loss += qscale.optim.size_penalty(model, current, images, weights=FLAGS.size_budget)
+                budget = dict(weights=FLAGS.size_budget, strength=30.0)
+                loss += qscale.optim.size_penalty(model, current, images, **budget)
             return loss, changed
 
         params = variables["params"]
@@ -141,7 +141,7 @@ def accuracy(model: ConvNet, variables: Any, test: Split) -> float:
 def train(name: str, config: QuantConfig, data: Split, test: Split) -> tuple[list[str], Any]:
     """Returns the cells of the model's row in the table, and its step with arguments to time."""
     model = ConvNet(config, FLAGS.width, int(max(data.labels.max(), test.labels.max())) + 1)
-    epochs, per_epoch = FLAGS.epochs or (6 if FLAGS.data else 12), len(data.labels) // FLAGS.batch
+    epochs, per_epoch = FLAGS.epochs or (6 if FLAGS.data else 20), len(data.labels) // FLAGS.batch
     if not per_epoch:
         raise app.UsageError(f"--batch {FLAGS.batch} is more than the {len(data.labels)} examples.")
     steps, sample = epochs * per_epoch, data.images[:256]

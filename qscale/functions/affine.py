@@ -37,7 +37,7 @@ def fake_quantize_affine(
     """scale * (clip(round(x / scale) + zero_point, qmin, qmax) - zero_point).
 
     It is differentiable in its first three arguments, as PyTorch's learnable op is with a gradient
-    factor of 1. `scale` and `zero_point` broadcast against `x`: for one a row, shape them [rows, 1].
+    factor of 1. `scale` and `zero_point` broadcast against `x`: [rows, 1] gives one a row.
     The scale is used as max(|scale|, tiny), and the zero point is rounded.
     """
     if not qmin < qmax:

@@ -97,7 +97,7 @@ def _conv(twin: Any, operands: Operands, **options: Any) -> Array:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _TransposedConv(Convolution):
-    """`nn.ConvTranspose` has no hook, so its whole body, less the bias, is the bilinear function."""
+    """`nn.ConvTranspose` has no hook, so its body, less the bias, is the bilinear function."""
 
     twin: nn.ConvTranspose
 

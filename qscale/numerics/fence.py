@@ -36,7 +36,7 @@ def _empty_loop(values: T) -> T:
 def fence(values: T, ordered: bool = False) -> T:
     """The identity on a pytree, none of whose leaves is available before all are.
 
-    On the CPU a barrier only stops fusion, which is mostly enough. `ordered` binds the schedule too.
+    On the CPU a barrier only stops fusion, which is often enough. `ordered` binds the schedule.
     """
     if ordered or _CPU_IGNORES_BARRIERS:
         return lax.platform_dependent(values, cpu=_empty_loop, default=lax.optimization_barrier)

@@ -41,7 +41,7 @@ class QArray:
     """A packed, quantized array. It is a pytree, and `qscale.quantize` makes one.
 
     `codes` has the flat view's shape (see `Groups`), in the layout that multiplies fastest. Codes
-    that fill a dtype have their rows moved last. Narrower ones are packed along their rows, in place.
+    that fill a dtype have their rows moved last. Narrower ones are packed along their rows.
     Under `nn.scan` or `vmap` the leaves gain leading axes, and `shape` stays one array's.
 
     Attributes:

@@ -84,7 +84,8 @@ class Quantizer:
             raise ValueError(f"{self.format!r} has its own scale rule, got scale={self.scale!r}.")
         if not isinstance(self.granularity, _Unchosen) and self.granularity != block:
             raise ValueError(
-                f"{self.format!r} has its own block of {block}, got granularity={self.granularity!r}."
+                f"{self.format!r} has its own block of {block}, "
+                f"got granularity={self.granularity!r}."
             )
         object.__setattr__(self, "granularity", block)
 

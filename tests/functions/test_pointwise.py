@@ -1,4 +1,4 @@
-"""The pointwise functions against Larq, TensorFlow Addons and PyTorch, and under JAX's transforms."""
+"""The pointwise functions against Larq, TensorFlow Addons and PyTorch, and under transforms."""
 
 import functools
 
