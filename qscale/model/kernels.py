@@ -81,11 +81,11 @@ def _arrives_whole(call: Call, traced: Trace) -> bool:
 def _obstacle(calls: list[Call], value: Any, traced: Trace) -> str:
     if not any(_is_due(call.site) for call in calls):
         return ""
+    if calls[0].kernel in traced.read:
+        return "the model also reads it outside the layer"
     one = calls[0].site.stored.shape  # Under shard_map, a part of the variable.
     if not all(_arrives_whole(c, traced) for c in calls) or value.shape[-len(one) :] != one:
         return "it is computed or rearranged on its way to the layer"
-    if calls[0].kernel in traced.read:
-        return "the model also reads it outside the layer"
     uses = {
         (site.config.weight, site.axes, site.rounded_to, site.operands.mask is None, *s.values())
         for site, _, s, *_ in calls

@@ -12,26 +12,24 @@ from jax import Array
 from qscale.layers.call import Site
 from qscale.model import placement
 from qscale.model.kernels import Kernel, encoder, find_kernels, is_concrete
-from qscale.model.program import Program, make_program
+from qscale.model.program import Program, make_program, split_arrays
 from qscale.model.rules import Path, joined
-from qscale.model.sites import is_variable, observing, trace, variable_path
+from qscale.model.sites import is_variable, observing, send_out, trace, variable_path
 from qscale.numerics.qarray import QArray
 
 
 def _masks(program: Program) -> dict[Path, list[np.ndarray]]:
-    """Every mask that each layer is called with. XLA drops all of the model but what makes them."""
-    seen = collections.defaultdict(list)
+    """Every mask that each layer is called with. A model may compute them, so it has to run."""
+    seen: dict[Path, list[np.ndarray]] = collections.defaultdict(list)
 
     def listener(site: Site, run: Any) -> Array:
-        if site.operands.mask is not None:
-            jax.debug.callback(lambda m: seen[site.path].append(np.array(m)), site.operands.mask)
-        return run(site.operands)
+        output, mask = run(site.operands), site.operands.mask
+        return output if mask is None else send_out(seen[site.path].append, mask, output)
 
     zeros = lambda x: np.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
     with observing(listener):
-        run = jax.jit(lambda *arguments: program.run(*arguments) is None)
+        run = jax.jit(lambda *arguments: split_arrays(program.run(*arguments))[0])
         jax.block_until_ready(run(program.variables, list(map(zeros, program.arrays))))
-    jax.effects_barrier()
     return seen
 
 
@@ -41,7 +39,7 @@ def _with_mask(kernel: Kernel, masks: dict[Path, list[np.ndarray]]) -> tuple[Ker
     seen = [mask for call in kernel.calls for mask in masks.get(call.site.path, ())]
     if seen and all(np.array_equal(mask, seen[0]) for mask in seen):
         return kernel, seen[0]
-    obstacle = "it has several masks" if seen else "its mask is unknown while pack is being traced"
+    obstacle = "it has several masks" if seen else "its mask is not known"
     return dataclasses.replace(kernel, obstacle=obstacle), None
 
 

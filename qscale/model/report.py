@@ -16,7 +16,7 @@ from qscale.layers.call import Site
 from qscale.model import statistics, tables
 from qscale.model.program import from_nnx, split_arrays
 from qscale.model.rules import joined
-from qscale.model.sites import observing
+from qscale.model.sites import observing, send_out
 from qscale.model.statistics import Measured, Use
 from qscale.model.summary import role_name
 from qscale.model.tags import tagged
@@ -107,14 +107,15 @@ class _Recorder:
     def __init__(self) -> None:
         self.layers: dict[str, dict[tuple[str, str], list[Measured]]] = {}
 
-    def record(self, site: Site, uses: Iterable[Use]) -> None:
+    def record(self, site: Site, uses: Iterable[Use], carrier: Array) -> Array:
         tensors = self.layers.setdefault(joined(site.path), {})
         for use in uses:
             if use.x.size:
                 packed = isinstance(use.x, QArray) and use.role is None
                 format = use.x.format.name if packed else role_name(use.role, use.x.dtype)  # type: ignore[union-attr]
                 calls = tensors.setdefault((use.name, format), [])
-                jax.debug.callback(calls.append, statistics.measure(site, use))
+                carrier = send_out(calls.append, statistics.measure(site, use), carrier)
+        return carrier
 
     def __call__(self, site: Site, run: Any) -> Array:
         output = run(site.operands)
@@ -126,11 +127,10 @@ class _Recorder:
 
         def backward(arrays: Any, cotangent: Array) -> tuple[Array, None]:
             saved = with_arrays(arrays)
-            self.record(saved, statistics.backward_uses(saved, cotangent))
-            return cotangent, None
+            return self.record(saved, statistics.backward_uses(saved, cotangent), cotangent), None
 
         fixed = with_arrays(arrays)
-        self.record(fixed, statistics.forward_uses(fixed, output.shape))
+        output = self.record(fixed, statistics.forward_uses(fixed, output.shape), output)
         tap = jax.custom_vjp(lambda output, arrays: output)
         tap.defvjp(lambda output, arrays: (output, arrays), backward)
         return tap(output, arrays)
@@ -179,11 +179,8 @@ def report(loss_fn: Callable[..., Any], variables: Any, /, *inputs: Any, **keywo
         with observing(recorder):
             return _loss(loss_fn(rebuild(variables), *inputs, **keywords))
 
-    run = jax.jit(
-        lambda arrays: jax.value_and_grad(loss)({i: arrays[i] for i in floats}, arrays)[0]
-    )
-    value = float(run(arrays))
-    jax.effects_barrier()
+    step = jax.jit(jax.value_and_grad(loss))
+    value, _ = jax.block_until_ready(step({i: arrays[i] for i in floats}, arrays))
     if not recorder.layers:
         raise ValueError("report found no layer: loss_fn must call a Linen or NNX model.")
-    return Report(value, recorder.rows())
+    return Report(float(value), recorder.rows())

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
+import numpy as np
 from flax import traverse_util
 from jax import Array
 
@@ -66,6 +67,23 @@ def observing(listener: Listener) -> Iterator[None]:
     """`listening`, to the stock layers of a float Linen model too."""
     with listening(listener), imposing(Frame(None)):
         yield
+
+
+def send_out(receive: Callable[[Any], None], values: Any, carrier: Array) -> Array:
+    """Gives `values` to `receive` on the host, whenever the returned `carrier` is computed.
+
+    `jax.debug.callback` needs no carrier, but `nn.scan` refuses a body that has an effect.
+    """
+
+    def callback(values: Any) -> np.bool_:
+        receive(jax.tree.map(np.array, values))
+        return np.True_
+
+    true = jax.ShapeDtypeStruct((), bool)
+    sent = jax.pure_callback(
+        callback, true, jax.lax.stop_gradient(values), vmap_method="sequential"
+    )
+    return jax.numpy.where(sent, carrier, 0)
 
 
 def _abstract(site: Site) -> Site:

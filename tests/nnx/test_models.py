@@ -1,0 +1,196 @@
+import pathlib
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl.testing import parameterized
+from jax.sharding import PartitionSpec as P
+
+import qscale
+from qscale import QArray, Quantizer, quantize_model
+from tests.model.models import assert_close, int8, normal
+from tests.nnx.common import nnx
+
+X = normal(4, 8)
+STORED = {
+    "weight": Quantizer("int4", scale=qscale.Lsq()),
+    "act": Quantizer("int8", scale=qscale.Ema()),
+    "grad": Quantizer("int8", rounding="stochastic"),
+}
+
+
+def call(model, x):
+    return nnx.jit(lambda model, x: model(x))(model, x)
+
+
+class Net(nnx.Module):
+    def __init__(self, seed=0, width=8):
+        rngs = nnx.Rngs(seed)
+        self.layers = nnx.List([nnx.Linear(8, width, rngs=rngs), nnx.Linear(width, 8, rngs=rngs)])
+        self.norm = nnx.BatchNorm(8, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+        self.head = nnx.Linear(8, 3, rngs=rngs)
+
+    def encode(self, x):
+        return self.layers[1](self.layers[0](x))
+
+    def __call__(self, x):
+        return self.head(self.dropout(self.norm(self.encode(x))))
+
+
+class Stack(nnx.Module):
+    def __init__(self, seed=0):
+        make = lambda key: nnx.Linear(8, 8, rngs=nnx.Rngs(key))
+        self.layers = nnx.vmap(make)(jax.random.split(jax.random.key(seed), 3))
+
+    def __call__(self, x):
+        step = nnx.remat(lambda x, layer: jnp.tanh(layer(x)))
+        return nnx.scan(step, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.layers)
+
+
+class Doubled(nnx.Linear):
+    def __init__(self):
+        super().__init__(8, 3, rngs=nnx.Rngs(0))
+        self.config = 2
+
+    def __call__(self, x):
+        return self.config * super().__call__(x)
+
+
+class Rewritten(nnx.Linear):
+    def __call__(self, x):
+        return x @ self.kernel[...]
+
+
+class QuantizeModelTest(parameterized.TestCase):
+    def test_a_clone_follows_the_overrides_and_shares_no_trace(self):
+        model, encode = Net(), nnx.jit(lambda model: model.encode(X))
+        first, second = (np.asarray(layer.kernel[...]) for layer in model.layers)
+        quantized = quantize_model(model, "w8", overrides={"layers/1": None})
+        for _ in range(2):
+            assert_close(encode(quantized), X @ int8(first) @ second)
+            assert_close(encode(model), X @ first @ second)
+        quantized.head.bias[...] += 1
+        self.assertFalse(model.head.bias[...].any())
+
+    def test_a_mistyped_override_is_an_error_at_once(self):
+        with self.assertRaisesRegex(ValueError, "'layer/1' matches no module.*'layers/1'"):
+            quantize_model(Net(), "w8", overrides={"layer/1": None})
+
+    def test_subclasses(self):
+        assert_close(quantize_model(Doubled(), "w8")(X), 2 * X @ int8(Doubled().kernel[...]))
+        model = nnx.Sequential(Rewritten(8, 3, rngs=nnx.Rngs(0)))
+        with self.assertRaisesRegex(ValueError, "Rewritten at /layers/0 cannot be quantized"):
+            quantize_model(model, "w8")(X)
+        self.assertLen(qscale.summary(model, X).float_products, 1)
+
+    def test_training_lowers_the_loss(self):
+        model = qscale.calibrate(quantize_model(Net(), STORED), [X])
+        optimizer = nnx.Optimizer(model, optax.sgd(0.02), wrt=nnx.Param)
+
+        @nnx.jit
+        def step(model, optimizer):
+            loss, gradients = nnx.value_and_grad(lambda m: jnp.square(m(X) - 1).mean())(model)
+            optimizer.update(model, gradients)
+            return loss
+
+        losses = [step(model, optimizer) for _ in range(100)]
+        self.assertLess(np.mean(losses[-10:]), np.mean(losses[:10]) / 4)
+
+    def test_calibrate_changes_only_the_scales(self):
+        model = quantize_model(Net(), STORED)
+        qscale.calibrate(model, [X, 2 * X])
+        self.assertEqual(model.layers[0].act_range[...], np.abs(2 * X).max())
+        self.assertFalse(model.norm.mean[...].any() or model.dropout.rngs.count[...])
+        self.assertEqual({"act_range", "weight_step"}, set(nnx.state(model.head)) - set(
+            nnx.state(quantize_model(Net(), STORED).head)
+        ))  # fmt: skip
+
+
+class PackTest(parameterized.TestCase):
+    def setUp(self):
+        self.path = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()), "model")
+
+    @parameterized.parameters(Net, Stack)
+    def test_a_file_fills_an_abstract_model(self, make):
+        model = qscale.calibrate(quantize_model(make(), STORED), [X])
+        model.eval()
+        packed = qscale.pack(model, X)
+        qscale.save(self.path, packed)
+        loaded = qscale.load(self.path, nnx.eval_shape(lambda: quantize_model(make(1), STORED)))
+        loaded.eval()
+        for result, kind in ((packed, QArray), (loaded, QArray), (model, jax.Array)):
+            layer = result.head if make is Net else result.layers
+            self.assertIsInstance(layer.kernel.get_value(), kind)
+            self.assertIsInstance(layer.weight_step, nnx.Param)
+        for result in (packed, loaded):
+            assert_close(call(result, X), call(model, X))
+
+    @parameterized.named_parameters(
+        ("attention", lambda r: nnx.MultiHeadAttention(2, 8, decode=False, rngs=r), (2, 3, 8), 4),
+        ("recurrent", lambda r: nnx.RNN(nnx.GRUCell(8, 4, rngs=r)), (2, 3, 8), 2),
+        ("lora", lambda r: nnx.LoRALinear(8, 4, lora_rank=2, rngs=r), (4, 8), 1),
+        ("shared", lambda r: nnx.Sequential(*[nnx.Linear(8, 8, rngs=r)] * 2), (4, 8), 1),
+        (
+            "mask",
+            lambda r: nnx.Conv(2, 2, 2, mask=np.tri(4, 2).reshape(2, 2, 2), rngs=r),
+            (5, 2),
+            1,
+        ),
+    )
+    def test_structures(self, make, shape, count):
+        model, x = quantize_model(make(nnx.Rngs(0)), "w8a8g8"), normal(*shape)
+        packed = qscale.pack(model, x)
+        values = (v.get_value() for _, v in nnx.to_flat_state(nnx.state(packed, nnx.Param)))
+        self.assertEqual(sum(isinstance(value, QArray) for value in values), count)
+        assert_close(call(packed, x), call(model, x))
+
+    def test_a_float_checkpoint_loads_into_a_quantized_model(self):
+        qscale.save(self.path, nnx.state(Net(1)))
+        model = qscale.load(self.path, quantize_model(Net(), "w8a8g8"))
+        np.testing.assert_array_equal(model.head.kernel[...], Net(1).head.kernel[...])
+
+    @parameterized.parameters(
+        (lambda: Net(), "packed, but its layer is not quantized"),
+        (lambda: quantize_model(Net(width=5), "w8"), r"bias is \(8,\) there and \(5,\) here"),
+        (lambda: Stack(), "the file lacks /layers/bias"),
+    )
+    def test_a_file_that_does_not_fit_changes_nothing(self, make, message):
+        qscale.save(self.path, qscale.pack(quantize_model(Net(1), "w8"), X))
+        model = make()
+        with self.assertRaisesRegex(ValueError, message):
+            qscale.load(self.path, model)
+        params = (nnx.state(m, nnx.Param) for m in (model, make()))
+        jax.tree.map(np.testing.assert_array_equal, *params)
+
+    def test_sharded_kernels_give_sharded_codes(self):
+        init = nnx.with_partitioning(nnx.initializers.normal(), (None, "a"))
+        make = lambda: quantize_model(nnx.Linear(8, 8, kernel_init=init, rngs=nnx.Rngs(0)), "w8")
+        with jax.set_mesh(jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))):
+            qscale.save(self.path, packed := qscale.pack(make(), X))
+            for model in (packed, qscale.load(self.path, make())):
+                self.assertEqual(model.kernel.get_value().codes.sharding.spec, P("a", None))
+                assert_close(call(model, X), call(make(), X))
+
+
+class InspectTest(parameterized.TestCase):
+    def test_summary(self):
+        model = quantize_model(Net(), "w8", overrides={"head": None})
+        result = qscale.summary(model, X)
+        found = [(layer.path, layer.nbytes, layer.macs) for layer in result.layers]
+        self.assertEqual(found, [("layers/0", 96, 256), ("layers/1", 96, 256), ("head", 96, 96)])
+        self.assertEqual([product.path for product in result.float_products], ["head"])
+        self.assertLen(qscale.summary(model, X, method="encode").layers, 2)
+        self.assertEqual(qscale.summary(Stack(), X).macs, 3 * 256)
+
+    def test_report(self):
+        model = quantize_model(Net(), "fp8", overrides={"head": None})
+        rows = qscale.report(lambda model, x: 3 * model(x).sum(), model, X).rows
+        found = {(row.path, row.tensor): row for row in rows}
+        assert_close(found["layers/0", "act"].rms, np.sqrt(np.mean(X**2)))
+        self.assertEqual(
+            (found["head", "grad"].rms, found["layers/1", "grad_dx"].format), (3, "e5m2")
+        )
+        self.assertFalse(model.norm.mean[...].any())
