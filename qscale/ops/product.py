@@ -108,7 +108,9 @@ def _multiply(
     plan: _Plan, lhs: Array, rhs: Array | None, sides: tuple[_Side, _Side], mask: Any, key: Any
 ) -> Array:
     a, b = sides[0].coded or lhs, _masked(sides[1].coded or rhs, mask)  # type: ignore[arg-type]
-    return contract(plan.forward, a, b, plan.dtype, plan.out_dtype, plan.factors.out)
+    return contract(
+        plan.forward, a, b, plan.dtype, plan.out_dtype, plan.factors.out, plan.implementation
+    )
 
 
 @jax.custom_jvp
@@ -210,6 +212,7 @@ def _multiply_backward(plan: _Plan, residuals: Any, cotangent: Array) -> tuple[A
             plan.dtype,
             plan.dtype,
             getattr(plan.factors, target),
+            plan.implementation,
         )
         for target, quantized in _quantize_cotangent(cotangent, folds, key, plan).items()
     }
