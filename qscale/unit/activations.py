@@ -19,12 +19,20 @@ from qscale.unit.factors import blend, check_positive, constrain, scaling, widen
 _RELU_FORWARD, _RELU_BACKWARD = math.sqrt(2 / (1 - 1 / math.pi)), math.sqrt(2)
 
 
+# The backward pass keeps the inputs, not float32 intermediates, which nn.scan would stack.
+_keeping_inputs = functools.partial(jax.checkpoint, prevent_cse=False)
+
+
 def _scaled(
     function: Callable[[Array], Array], x: ArrayLike, scale_for: str, *factors: float
 ) -> Array:
     forward, backward = constrain(scale_for, *factors)
-    y = function(scaling(backward=backward)(widen(x)))
-    return scaling(forward)(y).astype(as_float(x).dtype)
+
+    @_keeping_inputs
+    def scaled(x: Array) -> Array:
+        return scaling(forward)(function(scaling(backward=backward)(widen(x)))).astype(x.dtype)
+
+    return scaled(as_float(x))
 
 
 @functools.partial(jax.jit, static_argnames=("mult", "approximate", "scale_for"))
@@ -53,8 +61,13 @@ def silu(x: ArrayLike, mult: float = 1.0, scale_for: str = "forward") -> Array:
 def silu_glu(x: ArrayLike, gate: ArrayLike, mult: float = 1.0) -> Array:
     """`x * gate * sigmoid(mult * gate)`, scaled. One factor suits both passes."""
     check_positive("mult", mult)
-    y = widen(x) * _silu(widen(gate), mult) * blend(mult, 1, 2, _RELU_BACKWARD)
-    return y.astype(jnp.result_type(as_float(x), as_float(gate)))
+
+    @_keeping_inputs
+    def scaled(x: Array, gate: Array) -> Array:
+        y = widen(x) * _silu(widen(gate), mult) * blend(mult, 1, 2, _RELU_BACKWARD)
+        return y.astype(jnp.result_type(x, gate))
+
+    return scaled(as_float(x), as_float(gate))
 
 
 @functools.partial(jax.jit, static_argnames=("axis", "mult", "scale_for"))

@@ -32,7 +32,7 @@ def _as_mask(mask: ArrayLike, shape: tuple[int, ...]) -> Array:
             f"mask must have shape [queries, keys] = {shape[-2:]} or [..., heads, queries, keys] = "
             f"{shape}, where any axis may be 1, got shape {mask.shape}."
         )
-    return mask != 0
+    return jnp.array(mask != 0, ndmin=len(shape))
 
 
 @functools.partial(jax.jit, static_argnames=("is_causal", "mult", "dropout_rate", "length"))
@@ -78,14 +78,14 @@ def attention(
     logits = widen(jnp.einsum("...qhd,...khd->...hqk", q, k))
     visible = None if mask is None else _as_mask(mask, logits.shape)
     if is_causal:
-        past = jnp.tri(queries, keys, keys - queries, dtype=bool)
+        past = _as_mask(jnp.tri(queries, keys, keys - queries, dtype=bool), logits.shape)
         visible = past if visible is None else visible & past
     if visible is not None:
         logits = jnp.where(visible, logits, jnp.finfo(logits.dtype).min)
     weights = dropout(jax.nn.softmax(logits), dropout_rate, key).astype(v.dtype)
     y = widen(jnp.einsum("...hqk,...khe->...qhe", weights, v)) * factor
     if visible is not None and (mask is not None or queries > keys):
-        y = jnp.where(jnp.atleast_2d(visible.any(-1)).mT[..., None], y, 0)
+        y = jnp.where(visible.any(-1).mT[..., None], y, 0)
     return y.astype(v.dtype)
 
 
@@ -109,7 +109,8 @@ def rotary(x: ArrayLike, positions: ArrayLike | None = None, base: float = 10_00
         )
     first, second = jnp.split(widen(x), 2, -1)
     half = first.shape[-1]
-    angles = widen(positions)[..., None, None] * base ** (-jnp.arange(half) / half)
+    speeds = jnp.array(base ** (-jnp.arange(half) / half), ndmin=x.ndim)
+    angles = jnp.array(widen(positions)[..., None, None], ndmin=x.ndim) * speeds
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     turned = first * cos - second * sin, second * cos + first * sin
     return jnp.concatenate([part.astype(x.dtype) for part in turned], -1)

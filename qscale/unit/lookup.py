@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from qscale.layers import kinds
 from qscale.layers.call import Operands, Options
+from qscale.layers.linen import TWIN
 from qscale.numerics.qarray import QArray
 from qscale.ops.config import ConfigLike
 from qscale.ops.product import Scales
@@ -57,8 +58,8 @@ def _embedding(
     options: Options, dtype: Any, ids: Array, table: Array | QArray, key: Any, scales: Scales
 ) -> Array:
     # Rows come out in float32, so that a frequent id's gradients are summed in float32.
-    count, features = table.shape
-    twin = nn.Embed(count, features, jnp.promote_types(table.dtype, jnp.float32), parent=None)
+    (count, features), wide = table.shape, jnp.promote_types(table.dtype, jnp.float32)
+    twin = nn.Embed(count, features, wide, parent=None, name=TWIN)
 
     def look_up(ids: Array, table: Array | QArray, key: Any, scales: Scales) -> Array:
         choices = dict(config=options.config, implementation=options.implementation)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from qscale.numerics.fence import fence
 from qscale.ops.quantize import as_float
 from qscale.unit.factors import check_positive, check_scale_for, constrain, inverse, scaling, widen
 
@@ -38,6 +39,20 @@ def add(x: ArrayLike, y: ArrayLike, scale_for: str = "forward") -> Array:
     return _add(as_float(x), as_float(y), scale_for)
 
 
+@jax.custom_vjp
+def _storing_cotangent(x: Array) -> Array:
+    """On the CPU, XLA would recompute the stream's cotangent from all later layers at each use."""
+    return x
+
+
+@jax.jit
+def _store(_: None, cotangent: Array) -> tuple[Array]:
+    return (lax.platform_dependent(cotangent, cpu=fence, default=lambda x: x),)
+
+
+_storing_cotangent.defvjp(lambda x: (x, None), _store)
+
+
 def residual(fn: Callable[[Array], Array], x: ArrayLike, tau: float | Array = 1.0) -> Array:
     """`(tau * fn(x) + x) / sqrt(1 + tau**2)`, with its exact gradient for x.
 
@@ -51,7 +66,8 @@ def residual(fn: Callable[[Array], Array], x: ArrayLike, tau: float | Array = 1.
     branch = fn(scaling(backward=tau * skip)(x))
     if jnp.shape(branch) != x.shape:
         raise ValueError(f"The residual branch turned shape {x.shape} into {jnp.shape(branch)}.")
-    return (scaling(tau * skip)(widen(branch)) + skip * widen(x)).astype(jnp.result_type(x, branch))
+    total = scaling(tau * skip)(widen(branch)) + skip * widen(x)
+    return _storing_cotangent(total.astype(jnp.result_type(x, branch)))
 
 
 def transformer_tau(

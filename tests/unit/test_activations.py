@@ -22,6 +22,12 @@ class ActivationsTest(parameterized.TestCase):
         self.assertEqual(got[0].dtype, np.float16)
         assert_close(got, both_passes(function, (x,), 1.0), 1e-3)
 
+    @parameterized.parameters((unit.gelu, 1), (unit.silu_glu, 2))
+    def test_the_backward_pass_keeps_only_the_inputs(self, op, count):
+        inputs = [normal(64, seed=seed, dtype=np.float16) for seed in range(count)]
+        saved = jax.tree.leaves(jax.eval_shape(lambda *x: jax.vjp(op, *x)[1], *inputs))
+        self.assertEqual([x.dtype for x in saved if x.shape], [np.float16] * count)
+
     def test_dropout_keeps_the_rms_and_drops_its_share(self):
         x = normal(20_000)
         y, dx = both_passes(lambda x: unit.dropout(x, 0.3, jax.random.key(0)), (x,), x)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
+import qscale
 from qscale import unit
 from qscale.model.sites import find_sites
 from tests.unit.helpers import Decoder, assert_close, both_passes, normal, random_variables, rms
@@ -77,7 +78,8 @@ class TransformerTest(parameterized.TestCase):
     def test_float16_needs_no_loss_scale(self):
         variables = random_variables(Decoder(), TOKENS)
         models = Decoder(dtype=jnp.float16), Decoder()
-        self.assertEqual(jax.eval_shape(models[0].apply, variables, TOKENS).dtype, jnp.float16)
+        with jax.numpy_rank_promotion("raise"):
+            self.assertEqual(jax.eval_shape(models[0].apply, variables, TOKENS).dtype, jnp.float16)
         assert_close(*(jax.jit(jax.grad(m.loss))(variables, TOKENS) for m in models), 0.01)
 
     def test_the_config_reaches_every_dense_and_no_later_token_reaches_an_output(self):
@@ -89,6 +91,16 @@ class TransformerTest(parameterized.TestCase):
         before, after = (jax.jit(model.apply)(variables, ids)[0] for ids in (TOKENS, changed))
         np.testing.assert_array_equal(before[:5], after[:5])
         self.assertFalse(np.array_equal(before[5], after[5]))
+
+    def test_quantize_model_and_pack_reach_each_layer_once(self):
+        overrides = {"Embed_0": "w8", "*/dense_down": None}
+        model = qscale.quantize_model(Decoder(), "w8", overrides=overrides)
+        variables = random_variables(model, TOKENS)
+        sites = find_sites(model, variables, TOKENS)
+        self.assertEqual([site.config.empty for site in sites], [False] * 5 + [True, False])
+        packed, apply = qscale.pack(model, variables, TOKENS), jax.jit(model.apply)
+        self.assertIsInstance(packed["params"]["Readout_0"]["readout"], qscale.QArray)
+        assert_close(apply(packed, TOKENS), apply(variables, TOKENS))
 
     def test_scanned_and_rematerialized_layers_equal_the_loop(self):
         class Stack(nn.Module):
