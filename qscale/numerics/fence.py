@@ -4,8 +4,7 @@ Left alone, XLA expands saved codes to floats as soon as they exist, or keeps th
 came from. A fence makes the codes unreadable until the cotangent that needs them has arrived.
 """
 
-import functools
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,11 @@ from jax import Array, lax
 
 T = TypeVar("T")
 
-# On this version's CPU backend, barriers are dropped before fusion and scheduling.
+# The CPU backend of these versions drops barriers before it fuses.
 _CPU_IGNORES_BARRIERS = jax.__version_info__ < (0, 11)
 
 
-def _empty_loop(values: T) -> T:
+def _empty_loop(values: T, gate: Array | bool = True) -> T:
     """A loop of zero trips. XLA would delete one that changed nothing, or whose count it knew."""
 
     def changed(x: Array) -> Array:
@@ -28,21 +27,28 @@ def _empty_loop(values: T) -> T:
     def step(carry: tuple[Array, T]) -> tuple[Array, T]:
         return carry[0] - 1, jax.tree.map(changed, carry[1])
 
-    trips = lax.optimization_barrier(jnp.int32(0))
+    trips = lax.optimization_barrier(jnp.int32(0)) * gate
     return lax.while_loop(lambda carry: carry[0] > 0, step, (trips, values))[1]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def fence(values: T, ordered: bool = False) -> T:
-    """The identity on a pytree, none of whose leaves is available before all are.
-
-    On the CPU a barrier only stops fusion, which is often enough. `ordered` binds the schedule.
-    """
-    if ordered or _CPU_IGNORES_BARRIERS:
-        return lax.platform_dependent(values, cpu=_empty_loop, default=lax.optimization_barrier)
-    return lax.optimization_barrier(values)
+@jax.custom_jvp
+def fence(values: T) -> T:
+    """The identity on a pytree, none of whose leaves is available before all are."""
+    # On the CPU, a barrier stops fusion at most, and does not bind the schedule.
+    return lax.platform_dependent(values, cpu=_empty_loop, default=lax.optimization_barrier)
 
 
-@fence.defjvp
-def _fence_jvp(ordered: bool, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
-    return fence(primals[0], ordered), tangents[0]
+fence.defjvp(lambda primals, tangents: (fence(*primals), *tangents))
+
+
+def after(saved: T, cotangent: Array) -> tuple[T, Array]:
+    """The identity, with `saved` unavailable before `cotangent` is. Cheaper than `fence`."""
+
+    def loop(saved: T, cotangent: Array) -> tuple[T, Array]:
+        # One element is enough to wait for. In the loop, the whole cotangent would be copied.
+        return _empty_loop(saved, cotangent[(0,) * cotangent.ndim] != 0), cotangent
+
+    barrier = lambda *values: lax.optimization_barrier(values)
+    if _CPU_IGNORES_BARRIERS and cotangent.size:
+        return lax.platform_dependent(saved, cotangent, cpu=loop, default=barrier)
+    return barrier(saved, cotangent)

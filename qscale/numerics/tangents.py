@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from qscale.numerics.fence import fence
 from qscale.numerics.packing import pack_mask, unpack_mask
 
 
@@ -63,7 +62,6 @@ _gate_p = Primitive("qscale_gate")
 
 
 def _gate(tangent: Array, mask: Array) -> Array:
-    tangent, mask = fence((tangent, mask))
     return jnp.where(unpack_mask(mask, tangent.shape), tangent, 0)
 
 

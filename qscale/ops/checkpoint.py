@@ -32,7 +32,7 @@ def _is_float(x: Any) -> bool:
 def _fence(values: Any, others: list[Array]) -> tuple[Any, list[Array]]:
     """Fences vectors along with `values`, or XLA broadcasts every block's biases at the start."""
     vectors = {i: x for i, x in enumerate(others) if x.ndim == 1 and _is_float(x)}
-    values, vectors = fence((values, vectors), True)
+    values, vectors = fence((values, vectors))
     return values, [vectors.get(i, x) for i, x in enumerate(others)]
 
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from qscale.numerics import fence
 from qscale.numerics.encoding import Request
-from qscale.numerics.fence import fence
 from qscale.numerics.groups import Axes
 from qscale.numerics.qarray import Coded, QArray
 from qscale.numerics.quantizer import Quantizer
@@ -197,7 +197,7 @@ def _quantize_cotangent(
 def _multiply_backward(plan: _Plan, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
     saved, mask, key = residuals
     if any(isinstance(operand, QArray | Coded) for operand in saved.values()):
-        saved, cotangent = fence((saved, cotangent))
+        saved, cotangent = fence.after(saved, cotangent)
     operands, folds = {}, {}
     for target, operand in saved.items():
         operand = operand.unpack() if isinstance(operand, QArray) else operand
