@@ -21,6 +21,11 @@ _CONSUMERS = 2  # Warpgroups that multiply. One more only copies.
 _ROW_BYTES = 128  # Of a tile in shared memory, which is the widest that can be swizzled.
 
 
+def _multiprocessors() -> int:
+    """This machine's, or an H100 SXM's where the program is being built for another machine."""
+    return jax.local_devices()[0].core_count if gpu_generation() else 132
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiles:
     """The kernel's sizes.
@@ -31,7 +36,7 @@ class Tiles:
         stages: How many slices of the operands are in shared memory at once.
         cluster: How many blocks share each load of the right operand.
         band: Tiles are visited in bands of this many clusters' rows, to stay in the L2 cache.
-        blocks: How many blocks loop over the tiles: one for each multiprocessor.
+        blocks: How many blocks loop over the tiles. By default, one for each multiprocessor.
     """
 
     rows: int = 64
@@ -39,7 +44,7 @@ class Tiles:
     stages: int = 4
     cluster: int = 2
     band: int = 8
-    blocks: int = 132
+    blocks: int = dataclasses.field(default_factory=_multiprocessors)
 
     @property
     def height(self) -> int:
@@ -191,12 +196,13 @@ def applies(a: Array, b: Array, dtype: Any, scaled: bool, target: Target) -> boo
 
 
 def scaled_matmul(
-    a: Array, b: Array, row_scale: Array, column_scale: Array, dtype: Any, tiles: Tiles = Tiles()
+    a: Array, b: Array, row_scale: Array, column_scale: Array, dtype: Any, tiles: Tiles | None = None
 ) -> Array:
     """`(a @ b.T) * row_scale[:, None] * column_scale` in `dtype`.
 
     The copy engine needs whole tiles of 8 rows by 128 bytes in a, b and the result.
     """
+    tiles = tiles or Tiles()
     down, across = pl.cdiv(len(a), tiles.height), pl.cdiv(len(b), tiles.columns)
     row_scale = jnp.pad(row_scale, (0, down * tiles.height - len(a)))
     column_scale = jnp.pad(column_scale, (0, across * tiles.columns - len(b)))

@@ -206,7 +206,7 @@ def _batches(x: Array, uses: list[Use], fuse: bool) -> list[tuple[View | None, d
     for i, use in enumerate(uses):
         view = views.grouped(x.shape, use) if fuse else None
         batches.setdefault(view, {})[i] = view is not None
-    host = next((v for v in batches if v and v.shape == x.shape and v.tiling.pools == "row"), None)
+    host = next((view for view in batches if views.can_serve_others(view, x.shape)), None)
     if host:
         batches[host].update(batches.pop(None, {}))
     return list(batches.items())

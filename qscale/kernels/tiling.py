@@ -19,8 +19,9 @@ THREADS, WARP, WARPS = 128, 32, 4
 WIDTH = 8
 """The usual elements in a vector. Their mask is one byte."""
 
-LONGEST_ROW = 16384
-"""Any more would not stay in a warpgroup's registers between measuring and rounding."""
+LONGEST_ROW, LONGEST_PLAIN_ROW = 8192, 16384
+"""What stays in a warpgroup's registers between measuring and rounding. A plain row has no mask,
+fold or random numbers, and is quantized once."""
 COLUMN_LENGTHS = (16, 32, 64, 128)
 
 
@@ -108,7 +109,7 @@ def elementwise(rows: int, columns: int, by_column: bool, width: int = WIDTH) ->
 
 
 def by_row(rows: int, columns: int) -> Tiling:
-    """Tiles of whole rows, of at most `LONGEST_ROW` elements."""
+    """Tiles of whole rows."""
     vectors = -(-columns // WIDTH)
     across = min(max(_ceil_power(-(-vectors // 4)), min(_floor_power(vectors), 8)), THREADS)
     return _spread(rows, columns, across, vectors, 4, WIDTH, "row")

@@ -41,6 +41,13 @@ def elementwise(shape: Shape, operands: list[Array]) -> View:
     return min(map(candidate, range(max(len(shape), 1))), key=lambda pair: pair[0])[1]
 
 
+def can_serve_others(view: View | None, shape: Shape) -> bool:
+    """Whether a kernel with this view can also round for uses whose scales are given."""
+    if view is None or view.shape != shape:
+        return False
+    return view.tiling.pools == "row" and view.tiling.columns <= tiling.LONGEST_ROW
+
+
 def grouped(shape: Shape, use: Use) -> View | None:
     """A view whose tiles hold whole groups of `use`, if there is one and the kernel can measure."""
     request, groups = use.request, use.request.groups(shape)
@@ -59,7 +66,8 @@ def grouped(shape: Shape, use: Use) -> View | None:
         if length not in tiling.COLUMN_LENGTHS:
             return None
         return View(shape, split, tiling.by_column(*_matrix(shape, split), length))
-    if length > tiling.LONGEST_ROW:
+    plain = use.seed is None and use.fold is None and not request.masks
+    if length > (tiling.LONGEST_PLAIN_ROW if plain else tiling.LONGEST_ROW):
         return None
     if not groups.block:
         return View(shape, span[0], tiling.by_row(*_matrix(shape, span[0])))

@@ -1,11 +1,15 @@
 """What the kernel tests share. On a GPU they run the kernels, and elsewhere the interpreter."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import qscale
 from qscale import Quantizer
+from qscale.kernels.dispatch import HOPPER, gpu_generation
 from qscale.ops.backend import kernels_available
 
 ON_GPU = kernels_available()
@@ -19,7 +23,8 @@ ARRAYS = {
     "rows": ("int8", (37, 1000), -1, BF16),
     "rows_not_whole_vectors": ("int8", (3, 5, 37), -1, F32),
     "rows_over_two_warps": ("e4m3", (5, 2000), -1, F16),
-    "longest_rows": (STOCHASTIC, (3, 16384), -1, F32),
+    "longest_rows": (Quantizer("uint4", rounding="stochastic"), (3, 8192), -1, F32),
+    "longest_plain_rows": ("e4m3", (3, 16376), -1, BF16),
     "whole_examples": ("int8", (2, 40, 40, 24), (1, 2, 3), BF16),
     "columns": (STOCHASTIC, (200, 520), 0, BF16),
     "short_columns": ("uint8", (64, 100), 0, F32),
@@ -54,6 +59,13 @@ ARRAYS = {
     ),
     "learned_width": (Quantizer("int8", scale=qscale.StepAndRange()), (8, 40), -1, F32),
 }
+
+
+def on_gpu_or_simulated():
+    """A context in which GPU kernels run: if need be in a simulator, which checks bounds."""
+    if gpu_generation() == HOPPER:
+        return contextlib.nullcontext()
+    return plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams())
 
 
 def normal(shape, dtype=F32, seed=0):

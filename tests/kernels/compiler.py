@@ -31,11 +31,15 @@ _H100 = """
 
 
 class Program(NamedTuple):
-    """XLA's optimized program, and for each Pallas kernel, its PTX and the bytes that it spills."""
+    """XLA's optimized program, and the PTX and spilled bytes of the kernels new to this process."""
 
     hlo: str
     ptx: list[str]
     spills: list[int]
+
+    def kernels(self, name=""):
+        """How many calls there are of Pallas kernels with such a name."""
+        return sum('"mosaic_gpu' in line and name in line for line in self.hlo.splitlines())
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """What the compilers make of the kernels and presets for sm_90. No GPU is needed."""
 
+import functools
+import math
 import re
 import unittest
 
@@ -48,8 +50,8 @@ def narrow_products(hlo):
 
 class KernelTest(parameterized.TestCase):
     def assert_kernels_fit(self, program):
-        self.assertNotEmpty(program.spills)
-        self.assertEqual(set(program.spills), {0})
+        self.assertGreater(program.kernels(), 0)
+        self.assertFalse(any(program.spills), program.spills)
 
     @parameterized.named_parameters((n, *case) for n, case in ARRAYS.items() if n != "empty")
     def test_quantize(self, quantizer, shape, axis, dtype):
@@ -74,13 +76,13 @@ class KernelTest(parameterized.TestCase):
     def test_matmul(self, left, right, dtype, instruction):
         operands = ((1000, 1024), left), ((576, 1024), right), ((1000,), F32), ((576,), F32)
         program = compile_for_h100(lambda *a: matmul.scaled_matmul(*a, dtype), *operands)
-        self.assert_kernels_fit(program)
+        self.assertEqual(program.spills, [0])
         self.assertIn(instruction, program.ptx[0])
 
     def test_absmax_with_cast_is_one_kernel(self):
         quantize = lambda x: qscale.quantize(x, "int8", implementation="pallas")
         program = compile_for_h100(quantize, ((4096, 4096), BF16))
-        self.assertLen(program.ptx, 1)
+        self.assertEqual(program.kernels(), 1)
         self.assertNotIn(" fusion(", program.hlo)
 
 
@@ -90,7 +92,8 @@ class PresetTest(parameterized.TestCase):
     )
     def test_step_compiles(self, config, kind, implementation):
         program = compile_for_h100(layer_step(kind, config, implementation), *OPERANDS[kind])
-        self.assertEqual(set(program.spills), {0} if implementation == "pallas" else set())
+        self.assertEqual(program.kernels() > 0, implementation == "pallas")
+        self.assertFalse(any(program.spills), program.spills)
 
     @parameterized.parameters(*PRODUCTS)
     def test_products_run_on_codes(self, config):
@@ -100,7 +103,7 @@ class PresetTest(parameterized.TestCase):
     @parameterized.parameters(*PRODUCTS)
     def test_products_run_on_codes_beside_kernels(self, config):
         program = compile_for_h100(layer_step("dense", config, "pallas"), *OPERANDS["dense"])
-        ours = sum("wgmma" in ptx for ptx in program.ptx)
+        ours = program.kernels("qscale_matmul")
         self.assertLen(PRODUCTS[config], ours + len(narrow_products(program.hlo)))
 
 
@@ -115,30 +118,28 @@ SHARDINGS = {
 
 
 def gathered_bytes(hlo):
-    shapes = re.findall(r"= \(?(?:.*, )?[a-z]+(\d*)\w*\[([\d,]*)\]\S* all-gather(?:-start)?\(", hlo)
-    return sum(
-        int(bits or 8) // 8 * jnp.prod(jnp.array(list(map(int, dims.split(",")))))
-        for bits, dims in shapes
-    )
+    result = r"= \(?(?:.*, )?[a-z]+(\d*)\w*\[([\d,]*)\]\S* all-gather(?:-start)?\("
+    size = lambda bits, shape: int(bits or 8) // 8 * math.prod(map(int, shape.split(",")))
+    return sum(size(*match) for match in re.findall(result, hlo))
+
+
+@functools.cache
+def on_two_gpus(sharding, config, implementation):
+    kind, *specs = SHARDINGS[sharding]
+    return compile_for_h100(layer_step(kind, config, implementation), *OPERANDS[kind], specs=specs)
 
 
 class TwoGpuTest(parameterized.TestCase):
-    def gathered(self, sharding, config, implementation):
-        kind, *specs = SHARDINGS[sharding]
-        step = layer_step(kind, config, implementation)
-        program = compile_for_h100(step, *OPERANDS[kind], specs=specs)
-        self.assertEqual(bool(program.ptx), implementation == "pallas")
-        return gathered_bytes(program.hlo)
-
     @parameterized.product(
         sharding=list(SHARDINGS),
         config=("w8a8g8", "binary", "mxfp4"),
         implementation=("xla", "pallas"),
     )
     def test_gathers_no_more_than_float(self, sharding, config, implementation):
-        self.assertLessEqual(
-            self.gathered(sharding, config, implementation), self.gathered(sharding, {}, "xla")
-        )
+        program = on_two_gpus(sharding, config, implementation)
+        self.assertEqual(program.kernels() > 0, implementation == "pallas")
+        floats = on_two_gpus(sharding, None, "xla")
+        self.assertLessEqual(gathered_bytes(program.hlo), gathered_bytes(floats.hlo))
 
     def test_a_gather_is_counted(self):
         gather = lambda x: jax.lax.with_sharding_constraint(

@@ -1,43 +1,65 @@
-"""The tensor-core product, against exact sums. It needs a Hopper GPU."""
+"""The tensor-core product, on a Hopper GPU or else in Mosaic GPU's simulator."""
 
 import unittest
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
 import qscale
 from qscale.kernels import compat, matmul
-from qscale.kernels.dispatch import HOPPER, gpu_generation
-from tests.kernels.cases import BF16, F16, F32, assert_close, layer_step, normal
+from qscale.kernels.dispatch import HOPPER, Target, gpu_generation
+from qscale.ops import backend
+from qscale.ops.bilinear import Pass, Tensor
+from qscale.ops.primitives import Einsum
+from tests.kernels.cases import (
+    BF16,
+    F16,
+    F32,
+    assert_close,
+    layer_step,
+    normal,
+    on_gpu_or_simulated,
+)
+
+ON_HOPPER = gpu_generation() == HOPPER
+# (rows, columns, summed length, result's dtype, blocks)
+SIZES = [(296, 320, 384, BF16, 2), (776, 64, 128, F32, 4)]
+LARGE_SIZES = [(256, 256, 128, F32, 132), (4104, 2112, 1152, F32, 132), (1000, 9024, 256, F16, 132)]
 
 
-@unittest.skipUnless(gpu_generation() == HOPPER and compat.HAS_MATMUL, "needs a Hopper GPU")
+@unittest.skipUnless(compat.HAS_MATMUL, "needs jax 0.11")
 class MatmulTest(parameterized.TestCase):
-    @parameterized.parameters(
-        (256, 256, 128, F32), (296, 320, 384, BF16), (4104, 2112, 1152, F32), (1000, 9024, 256, F16)
-    )
-    def test_int8_is_exact(self, rows, columns, depth, dtype):
+    @parameterized.parameters(SIZES + LARGE_SIZES * ON_HOPPER)
+    def test_int8_is_exact(self, rows, columns, length, dtype, blocks):
         rng = np.random.default_rng(0)
-        a, b = (rng.integers(-128, 128, (n, depth), np.int8) for n in (rows, columns))
+        a, b = (rng.integers(-128, 128, (n, length), np.int8) for n in (rows, columns))
         down, across = (2.0 ** rng.integers(-8, -4, n).astype(F32) for n in (rows, columns))
-        got = jax.jit(matmul.scaled_matmul, static_argnums=4)(a, b, down, across, dtype)
+        with on_gpu_or_simulated():
+            got = matmul.scaled_matmul(a, b, down, across, dtype, matmul.Tiles(blocks=blocks))
         expected = (a.astype(float) @ b.T.astype(float)).astype(F32) * down[:, None] * across
         np.testing.assert_array_equal(got.astype(F32), expected.astype(dtype).astype(F32))
 
-    @parameterized.parameters("w8a8g8", "fp8", "fp8_static")
-    def test_layer(self, config):
-        x, kernel = normal((2, 192, 640)), normal((640, 384), seed=1) / 20
-        got, expected = (
-            jax.jit(layer_step("dense", config, i))(x, kernel) for i in ("pallas", "xla")
+    @parameterized.parameters("anb", "nba")
+    def test_axes_and_factors_in_any_order(self, out):
+        sizes = dict(a=8, b=32, k=128, n=320)
+        tensors = [Tensor(tuple(sizes[n] for n in t), tuple(t)) for t in ("akb", "kn", out)]
+        product = Pass(Einsum("akb", "kn", out), *tensors)
+        a, b = (
+            qscale.quantize(normal(t.shape, seed=i), "int8", axis=t.labels.index("k")).unpack()
+            for i, t in enumerate(tensors[:2])
         )
-        assert_close(got, expected, 1e-3 if config == "w8a8g8" else 1e-2)
+        factors = [product.a.carry(a.step, product.out), product.b.carry(b.step, product.out), 0.5]
+        target = Target(interpret=False, partitioned=False, optional=False, wanted=True)
+        with on_gpu_or_simulated():
+            got = backend._product_kernel(product, F32, target, a, b, factors)
+        values = (np.asarray(x.values(), float) for x in (a, b))
+        assert_close(got, jnp.asarray(np.einsum(f"akb,kn->{out}", *values) / 2, F32), 1e-6)
 
-    def test_result_in_another_order_and_under_vmap(self):
-        x, kernel = normal((3, 16, 32, 256)), normal((256, 320), seed=1)
-
-        def run(implementation):
-            options = dict(config="w8a8", implementation=implementation)
-            return jax.vmap(lambda x: qscale.einsum("abk,kn->anb", x, kernel, **options))(x)
-
-        assert_close(run("pallas"), run("xla"), 1e-6)
+    @parameterized.parameters("w8a8g8", "fp8", "fp8_static")
+    @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
+    def test_layer_under_vmap(self, config):
+        x, kernel = normal((2, 384, 640)), normal((640, 384), seed=1) / 20
+        steps = (jax.vmap(layer_step("dense", config, i), (0, None)) for i in ("pallas", "xla"))
+        assert_close(*(jax.jit(step)(x, kernel) for step in steps), 1e-3)

@@ -1,5 +1,7 @@
 """The quantizing kernels give XLA's results, and both give NumPy's."""
 
+import unittest
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +9,23 @@ from absl.testing import parameterized
 
 import qscale
 from qscale import Quantizer
+from qscale.kernels import compat, quantize, results
+from qscale.kernels.dispatch import Target
 from qscale.numerics.encoding import Request
+from qscale.numerics.quantizer import as_quantizer
 from qscale.numerics.random import make_seed
 from qscale.ops import backend
-from tests.kernels.cases import ARRAYS, BF16, F16, F32, KERNEL, assert_same, every_form, normal
+from tests.kernels.cases import (
+    ARRAYS,
+    BF16,
+    F16,
+    F32,
+    KERNEL,
+    assert_same,
+    every_form,
+    normal,
+    on_gpu_or_simulated,
+)
 
 
 def troubled(x):
@@ -55,6 +70,19 @@ class AgainstXlaTest(parameterized.TestCase):
             uses.append((fold, seed, Request(quantizer, (axis,), cotangent=True)))
         run = lambda i: jax.jit(lambda g: backend.encode_cotangent(g, uses, i))(cotangent)
         assert_same(run(KERNEL), run("xla"))
+
+    @parameterized.parameters("rows", "columns", "column_blocks", "signs_packed", "row_blocks")
+    @unittest.skipUnless(compat.HAS_SIMULATOR, "needs jax 0.11")
+    def test_gpu_form_stays_in_bounds(self, name):
+        quantizer, shape, axis, dtype = ARRAYS[name]
+        request = Request(as_quantizer(quantizer), (axis % len(shape),))
+        seed = make_seed(jax.random.key(0), "act") if request.quantizer.stochastic else None
+        x, uses = normal(shape, dtype), [results.Use(None, {}, seed, request)]
+        expected = jax.jit(results.reference)(x, uses)
+        wanted = jax.tree.map(lambda _: True, expected)
+        target = Target(interpret=False, partitioned=False, optional=False, wanted=wanted)
+        with on_gpu_or_simulated():
+            assert_same(jax.jit(lambda x: quantize.quantize(x, uses, target))(x), expected)
 
 
 @parameterized.parameters("xla", KERNEL)
