@@ -79,7 +79,7 @@ def _as_factor(name: str, factor: Any) -> Factor:
         return factor
     if isinstance(factor, str) or jnp.ndim(factor):
         raise TypeError(f"{name} must be one number or None, got {factor!r}.")
-    return None if factor == 1 else float(factor)
+    return None if float(factor) == 1 else float(factor)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -81,7 +81,8 @@ def embedding(
 ) -> Array:
     """The rows `table[ids]` of a `[V, features]` table, whose gradient is scaled by V / ids.size.
 
-    The result has `dtype`, by default the table's. Of `config`, only `weight` applies.
+    The result has `dtype`, by default the table's. Of `config`, only `weight` applies. As in
+    `nn.Embed`, a negative id counts from the end.
     """
     ids, table = as_ids("ids", ids), table if isinstance(table, QArray) else as_float(table)
     if table.ndim != 2:

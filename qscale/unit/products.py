@@ -122,7 +122,7 @@ def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...
 
 def _pads(padding: Padding, image: Any, window: Any, strides: Any) -> Sequence[tuple[int, int]]:
     if not isinstance(padding, str):
-        if jnp.asarray(padding).shape == (len(image), 2):
+        if np.shape(padding) == (len(image), 2):
             return padding
     elif padding == "CAUSAL":
         if len(image) == 1:

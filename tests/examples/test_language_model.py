@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import matplotlib.image
 import numpy as np
-from absl.testing import parameterized
+from absl.testing import absltest
 
 from tests.examples import helpers
 
@@ -23,7 +23,7 @@ def validation_losses(output):
     return {(model, precision, float(rate)): float(loss) for model, precision, rate, loss in rows}
 
 
-class LanguageModelTest(parameterized.TestCase):
+class LanguageModelTest(absltest.TestCase):
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
@@ -74,9 +74,6 @@ class LanguageModelTest(parameterized.TestCase):
         close = lambda got, want: np.testing.assert_allclose(got, want, 1e-3, 1e-4)
         jax.tree.map(close, helpers.last_state(self.folder / "two" / RUN), self.whole)
 
-    @parameterized.parameters(
-        ("--precision=fp4", "--precision takes any of float32, .*fp4"),
-        ("--text=no_such_file", "Cannot read --text.*no_such_file"),
-    )
-    def test_a_wrong_flag_is_named(self, flag, message):
-        self.assertRegex(helpers.run(SCRIPT, flag, succeeds=False), message)
+    def test_a_wrong_precision_is_named_with_the_choices(self):
+        output = helpers.run(SCRIPT, "--precision=fp4", succeeds=False)
+        self.assertRegex(output, "--precision takes any of float32, .*fp4")

@@ -31,6 +31,10 @@ class ScalingTest(parameterized.TestCase):
         y, (dx, da) = jax.vmap(function, (None, 0))(5.0, jnp.array([2.0, 3.0]))
         np.testing.assert_array_equal([y, dx, da], [[10, 15], [3, 4], [0, 0]])
 
+    def test_a_factor_may_be_an_array_made_outside_jit(self):
+        factor = jnp.float32(3)
+        self.assertEqual(jax.jit(lambda x: unit.scaling(factor)(x))(2.0), 6)
+
     @parameterized.parameters(("2",), (np.ones(2),))
     def test_a_factor_must_be_one_number(self, factor):
         with self.assertRaisesRegex(TypeError, "backward must be one number"):

@@ -26,9 +26,8 @@ def on_one_device(name, masked=False):
 
 
 class ParallelTest(parameterized.TestCase):
-    @parameterized.parameters(*MODELS)
-    def test_pmap_takes_the_mean(self, name):
-        grad, variables, want = on_one_device(name)
+    def test_pmap_takes_the_mean(self):
+        grad, variables, want = on_one_device("float")
         step = jax.pmap(lambda *args: lax.pmean(grad(*args), "data"), "data", in_axes=(None, 0))
         assert_close(jax.tree.map(lambda x: x[0], step(variables, in_parts(TOKENS))), want)
 

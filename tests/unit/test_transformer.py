@@ -125,9 +125,10 @@ class TransformerTest(parameterized.TestCase):
     def test_dropout_applies_unless_deterministic(self):
         layer, x = unit.TransformerLayer(2, 0, 1, dropout_rate=0.25), normal(2, 6, 16)
         variables = random_variables(layer, x)
-        want = layer.clone(dropout_rate=0.0).apply(variables, x)
-        np.testing.assert_array_equal(layer.apply(variables, x, deterministic=True), want)
-        dropped = layer.apply(variables, x, rngs={"dropout": jax.random.key(0)})
+        want = jax.jit(layer.clone(dropout_rate=0.0).apply)(variables, x)
+        apply = jax.jit(layer.apply, static_argnames="deterministic")
+        np.testing.assert_array_equal(apply(variables, x, deterministic=True), want)
+        dropped = apply(variables, x, rngs={"dropout": jax.random.key(0)})
         self.assertGreater(rms(dropped - want), 0.1)
 
     def test_the_mask_positions_and_length_reach_the_attention(self):
