@@ -111,5 +111,8 @@ class Groups:
         """An array of `scale_shape`, made to broadcast against the array."""
         if not self.block:
             return per_group
-        repeated = jnp.repeat(per_group, self.block, self.position)
+        at, shape = self.position, per_group.shape
+        repeated = jnp.broadcast_to(
+            jnp.expand_dims(per_group, at + 1), (*shape[: at + 1], self.block, *shape[at + 1 :])
+        ).reshape(self.flat_shape(shape[at] * self.block))
         return self.unflatten(lax.slice_in_dim(repeated, 0, self.length, axis=self.position))

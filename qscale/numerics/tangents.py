@@ -54,6 +54,9 @@ def _mask_tangent_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 def pass_where(x: Array, condition: Array) -> Array:
     """`x`, with a gradient only where `condition` holds. It keeps one bit an element."""
+    sharding = jax.typeof(condition).sharding
+    if condition.ndim and sharding.spec[-1] and sharding.shard_shape(condition.shape)[-1] % 8:
+        return scale_tangent(x, condition)  # A byte would span two devices.
     return mask_tangent(x, pack_mask(condition))
 
 

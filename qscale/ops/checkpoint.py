@@ -44,12 +44,19 @@ def _run_forward(jaxpr: Any, quantizer: Quantizer, *args: Any) -> tuple[list[Arr
     return _evaluate(jaxpr, firsts, fenced), (saved, others)
 
 
+def _restore(x: QArray, original: Any) -> Array:
+    explicit = original.sharding.mesh.explicit_axes
+    return jax.reshard(x.dequantize(), original.sharding) if explicit else x.dequantize()
+
+
 def _run_backward(jaxpr: Any, quantizer: Quantizer, residuals: Any, cotangents: Any) -> Any:
     used = [i for i, c in enumerate(cotangents) if not isinstance(c, SymbolicZero)]
     (saved, cotangents), others = _fence(
         (residuals[0], [cotangents[i] for i in used]), residuals[1]
     )
-    firsts = [x.dequantize() if isinstance(x, QArray) else x for x in saved]
+    firsts = [
+        _restore(x, v.aval) if isinstance(x, QArray) else x for x, v in zip(saved, jaxpr.invars)
+    ]
 
     def outputs(firsts: list[Array], others: list[Array]) -> list[Array]:
         results = _evaluate(jaxpr, firsts, others)

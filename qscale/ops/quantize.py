@@ -1,6 +1,7 @@
 """`quantize` and `fake_quantize`."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -17,7 +18,7 @@ from qscale.numerics.random import Seed, make_seed
 from qscale.numerics.scales import State
 from qscale.numerics.tangents import with_value
 from qscale.ops import backend
-from qscale.ops.sharding import on_auto_axes, vary_like
+from qscale.ops.sharding import in_whole_parts, on_auto_axes, vary_like
 
 
 def as_float(x: ArrayLike) -> Array:
@@ -103,6 +104,8 @@ def fake_quantize_operand(
 def _quantize(
     x: Array, state: State | None, key: Array | None, request: Request, implementation: str
 ) -> QArray:
+    block, native = request.groups(x.shape).block, request.quantizer.element.native
+    x = in_whole_parts(x, request.axes, math.lcm(block or 1, 1 if native else 32))
     return encode_operand(x, state, key, request, implementation, "The quantizer")[1].pack()
 
 

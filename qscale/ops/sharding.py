@@ -1,5 +1,6 @@
 """What the ops must know about meshes."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -37,6 +38,17 @@ def is_partitioned(*values: Any) -> bool:
         for mesh in (*meshes, jax.sharding.get_abstract_mesh())
         for size, kind in zip(mesh.axis_sizes, mesh.axis_types or ())
     )
+
+
+def in_whole_parts(x: Array, axes: tuple[int, ...], multiple: int) -> Array:
+    """Gathers `axes` if explicit sharding splits them, flattened, into other than such multiples."""
+    sharding = jax.typeof(x).sharding
+    split = [axis for axis in axes if sharding.spec[axis]]
+    part = math.prod(sharding.shard_shape(x.shape)[axis] for axis in axes) if split else 0
+    if not split or (split == [axes[0]] and part % multiple == 0):
+        return x
+    spec = (None if axis in axes else names for axis, names in enumerate(sharding.spec))
+    return jax.reshard(x, sharding.update(spec=jax.P(*spec)))
 
 
 def on_auto_axes(function: Callable[..., T], like: Callable[[], Any], *args: Any) -> T:

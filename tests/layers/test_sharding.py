@@ -142,6 +142,18 @@ class ShardedJitTest(parameterized.TestCase):
             assert_same_but_for_ties(compiled(*placed), expected)
         self.assertEmpty(gathers(compiled))
 
+    @parameterized.parameters(20, 256)
+    def test_functions_on_an_explicitly_split_row(self, width):
+        def function(x):
+            packed = qscale.quantize(x, "mxfp4").dequantize()
+            block = qscale.checkpoint(lambda x: qscale.relu(jnp.sin(x)), "int4")
+            return packed, jax.grad(lambda x: block(x).sum())(x)
+
+        x = normal(8, width)
+        expected = function(x)
+        with jax.set_mesh(mesh(AxisType.Explicit)):
+            assert_close(jax.jit(function)(jax.device_put(x, P(None, "d"))), expected)
+
     def test_a_fully_sharded_kernel_travels_as_codes(self):
         layer, variables, _, _ = set_up("w8a8g8")
         x = normal(8 * WIDTH, WIDTH)

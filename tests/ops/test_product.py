@@ -159,7 +159,9 @@ class SignatureTest(parameterized.TestCase):
         ours = lambda x, w: qscale.dot_general(x, w, numbers, None, jnp.float32, config="w8a8")
         y, grads = value_and_grads(ours, x, w)
         self.assertEqual([a.dtype for a in (y, *grads)], ["f", x.dtype, w.dtype])
-        rounded = fake_quantize(x, "int8", (0, 3)), fake_quantize(w, "int8", (0, 2))
+        # bfloat16 values often fall on ties, where the scale's last bit decides.
+        q = lambda x, axes: qscale.fake_quantize(x.astype("f"), "int8", axis=axes)
+        rounded = q(x, (0, 3)), q(w, (0, 2))
         expected = value_and_grads(lambda x, w: lax.dot_general(x, w, numbers), *rounded)
         assert_close(y, expected[0])
         assert_close(grads, expected[1], 0.02)
