@@ -171,7 +171,7 @@ def call_layer(
     kernel = mask_kernel(stored, operands.mask)[0]
     bias = None if operands.bias is None else _rounded_to(dtype, jnp.asarray(operands.bias))
     operands = operands._replace(kernel=_rounded_to(dtype, kernel), bias=bias)
-    tensors = {
+    tensors: dict[str, tuple[Any, Axes] | None] = {
         "weight": None if isinstance(kernel, QArray) else (operands.kernel, axes),
         "act": None if kind == "lookup" else (operands.x, ()),
         "bias": None if bias is None else (bias, tuple(range(bias.ndim))),
@@ -180,7 +180,7 @@ def call_layer(
     for name in FORWARD_ROLES:
         role, tensor = getattr(config, name), tensors[name]
         if isinstance(role, Quantizer) and role.rule.collection and tensor is not None:
-            scales[name] = stored_scale(host, name, role, *tensor, axis_name)  # type: ignore[arg-type]
+            scales[name] = stored_scale(host, name, role, *tensor, axis_name)
     key = _key(host, options, rng, axis_name)
     site = Site(
         host.path, kind, parameter, axes, config, operands, scales, key, stored, dtype, twin

@@ -29,12 +29,12 @@ _calibrating = jax.make_user_context(False)
 
 
 @contextlib.contextmanager
-def calibrating() -> Iterator[None]:
+def calibrating(active: bool = True) -> Iterator[None]:
     """Makes the layers inside pool what they see into their stored scales, starting afresh.
 
     The caller deletes the `TALLY` variables at the end.
     """
-    with _calibrating(True):
+    with _calibrating(active):
         yield
 
 
@@ -85,9 +85,9 @@ def _calibrate(host: Host, role: str, quantizer: Quantizer, new: State, size: in
     state = dict(new)
     for name, value in new.items():
         if seen is not None:
-            old = host.read(rule.collection, f"{role}_{name}")
+            old: Any = host.read(rule.collection, f"{role}_{name}")
             if rule.pools_by_max(quantizer.grid):
-                state[name] = jnp.maximum(old, value)  # type: ignore[arg-type]
+                state[name] = jnp.maximum(old, value)
             else:
                 state[name] = old + (value - old) * (size / jnp.maximum(seen + size, 1))
         host.write(rule.collection, f"{role}_{name}", state[name])

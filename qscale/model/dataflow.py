@@ -83,7 +83,7 @@ def mark(index: int, arrays: list[Array], output: Array) -> None:
         # A vmap over any axis but the first shows as a transpose before these broadcasts.
         return [lax.expand_dims(x, (0,)) for x in arrays]
 
-    marker.__name__ = f"{_MARK}{index}_{output.size}"
+    marker.__name__ = f"{_MARK}{index}_{len(arrays)}_{output.size}"
     jax.jit(marker)(*lax.stop_gradient((arrays, output)))
 
 
@@ -94,10 +94,13 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
             yield from _equations(inner)
 
 
-def _visit(equation: Any, sources: list[Source], repeats: int) -> Visit:
-    index, size = map(int, equation.params["name"].removeprefix(_MARK).split("_"))
+def _note_visit(equation: Any, sources: list[Source], repeats: int, flow: Flow) -> None:
+    index, count, size = map(int, equation.params["name"].removeprefix(_MARK).split("_"))
+    if len(sources) <= count:
+        return  # A dead fragment, which nn.scan's search for constants leaves in Flax 0.12.8.
+    _descend(equation, sources, _Place(), Flow(intact=flow.intact))
     mapped = equation.invars[-1].aval.size // max(size, 1)
-    return Visit(index, sources[:-1], repeats * mapped, size)
+    flow.visits.append(Visit(index, sources[:-1], repeats * mapped, size))
 
 
 def _macs(equation: Any) -> int:
@@ -176,8 +179,7 @@ def _walk(jaxpr: Any, inputs: Sequence[Source], outer: _Place, flow: Flow) -> li
             known[equation.outvars[0]] = sources[0]
             _note_transpose(equation.params["permutation"], sources[0], flow)
         elif str(equation.params.get("name")).startswith(_MARK):
-            _descend(equation, sources, _Place(), Flow(intact=flow.intact))
-            flow.visits.append(_visit(equation, sources, place.repeats))
+            _note_visit(equation, sources, place.repeats, flow)
         elif LAYER_SCOPE in place.scopes:
             continue
         elif _is_quantized_op(equation):

@@ -20,6 +20,7 @@ from qscale.ops.config import QuantConfig
 
 FLOAT = Options(QuantConfig())
 
+_signature = functools.cache(inspect.signature)
 _KINDS = {
     "__call__": (
         *(kinds.DENSE, kinds.DENSE_GENERAL, kinds.CONV, kinds.CONV_TRANSPOSE),
@@ -122,17 +123,13 @@ def _call_stock(
         ):
             return flax()
         raise _refusal(module, reason)
-    x, *rest = _signature(kind).bind(module, *args, **kw).args[1:]
+    stock: Any = getattr(kind.base, "attend" if kind is kinds.ATTEND else "__call__")
+    x, *rest = _signature(stock).bind(module, *args, **kw).args[1:]
     changes = {}
     if kind is kinds.EINSUM:
         given = rest[0] if rest else None
         changes["einsum_str"] = nn.merge_param("einsum_str", module.einsum_str, given)
     return call_linen(module, kind, options, flax, x, **changes)
-
-
-@functools.cache
-def _signature(kind: kinds.Kind) -> inspect.Signature:
-    return inspect.signature(getattr(kind.base, "attend" if kind is kinds.ATTEND else "__call__"))
 
 
 def _call_layer(

@@ -1,6 +1,5 @@
 """`quantize_model` for Linen: a subclass of the model whose methods put its rules in force."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -31,6 +30,9 @@ class _Plan:
             return Frame(self.rules, self.base, path[:depth])
         return Frame(self.rules, self.base, path, self.prefix)
 
+    def tag(self, variables: Any) -> Any:
+        return tagged(variables, lambda path: self.rules.override(self.prefix + path[1:]))
+
     def check(self, variables: Any) -> None:
         params = variables.get("params") if isinstance(variables, Mapping) else None
         if self.rules.overrides and not self.prefix and params:
@@ -46,13 +48,17 @@ def _method(plan: _Plan, method: Callable[..., Any]) -> Callable[..., Any]:
     @nn.nowrap
     @functools.wraps(method)
     def wrapped(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        context: Any = contextlib.nullcontext()
-        if self.scope is not None and not _in_force(self):
-            if not self.is_initializing():
-                plan.check(self.variables)
-            context = imposing(plan.frame(self.path))
-        with context:
+        if self.scope is None or _in_force(self):
             return method(self, *args, **kwargs)
+        run = method
+        if plan.rules.overrides and not self.is_initializing():
+            plan.check(self.variables)
+            if method.__name__ != "setup" and not hasattr(method, "nowrap"):
+                # The variables are an outer model's, or were bound, so only a lift can tag them.
+                mutable = self.is_mutable_collection("params")
+                run = nn.map_variables(method, "params", plan.tag, untagged, mutable=mutable)
+        with imposing(plan.frame(self.path)):
+            return run(self, *args, **kwargs)
 
     return wrapped
 
@@ -96,9 +102,8 @@ def _quantized_class(plan: _Plan) -> type[nn.Module]:
         if not plan.rules.overrides:
             with imposing(plan.frame(())):
                 return base.apply(self, variables, *args, **kwargs)
-        variables = tagged(variables, lambda path: plan.rules.override(plan.prefix + path[1:]))
         with imposing(plan.frame(())):
-            result = base.apply(self, variables, *args, **kwargs)
+            result = base.apply(self, plan.tag(variables), *args, **kwargs)
         return result if kwargs.get("mutable", False) is False else (result[0], untagged(result[1]))
 
     def init_with_output(self: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
 
-from qscale.layers.state import COLLECTION, TALLY
+from qscale.layers.state import COLLECTION, TALLY, calibrating
 from qscale.model import placement
 from qscale.model.interception import FLOAT
 from qscale.model.program import Program, split_arrays
 from qscale.model.rules import Path, Rules, joined
+from qscale.model.sites import trace
 from qscale.nnx import convert
 from qscale.nnx.call import obstacle
 from qscale.nnx.host import VARIABLE_TYPES, stored_names
@@ -134,19 +135,43 @@ def make_program(model: Any, inputs: tuple[Any, ...], keywords: Mapping[str, Any
     return Program(values(copy), arrays, run, functools.partial(with_values, model))
 
 
+def _blank_scales(model: Any, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+    """Zeros for the scales and tallies of the layers that run. A scan's carry cannot grow."""
+    probe, blank = nnx.clone(model), {}
+    for _, layer in _layers(probe):
+        if isinstance(layer, QuantLayer):
+            layer.quant_initializing = True
+            for name in stored_names(layer.quant_options.config).keys() & vars(layer).keys():
+                delattr(layer, name)
+    layers = {_names(path): (path, layer) for path, layer in _layers(probe)}
+    with calibrating(False):
+        calls = trace(make_program(probe, inputs, keywords)).calls
+    for site, *_ in calls:
+        for role, state in site.scales.items():
+            path, layer = layers[site.path]
+            shapes = {f"{role}_{name}": x.shape for name, x in state.items()} | {role + TALLY: ()}
+            for name, shape in shapes.items():
+                blank[*path, name] = jnp.zeros(convert.stack_shape(layer) + shape, jnp.float32)
+    return traverse_util.unflatten_dict(blank)
+
+
 def calibrate_nnx(model: Any, over_batches: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:
     """Gives `model` its stored scales, and changes nothing else of it."""
     copy, scales = instrumented(model), _scale_types(model)
 
     @jax.jit
     def observe(seen: Any, inputs: tuple[Any, ...], start: Any) -> Any:
+        seen = traverse_util.flatten_dict(seen)
         working = with_values(copy, start)
-        _assign(working, traverse_util.flatten_dict(seen))
+        _assign(working, seen)
         _call(working, inputs, keywords)
-        kept = lambda path: path in scales or str(path[-1]).endswith(TALLY)
-        return traverse_util.unflatten_dict({p: v for p, v in _flat(working).items() if kept(p)})
+        return traverse_util.unflatten_dict({p: v for p, v in _flat(working).items() if p in seen})
 
-    seen = over_batches(functools.partial(observe, start=values(copy)), {})
+    def step(seen: Any, inputs: tuple[Any, ...]) -> Any:
+        seen = _blank_scales(copy, inputs, keywords) if seen is None else seen
+        return observe(seen, inputs, values(copy))
+
+    seen = over_batches(step, None)
     _assign(model, {p: v for p, v in traverse_util.flatten_dict(seen).items() if p in scales})
     return model
 
@@ -157,33 +182,40 @@ def _shape(value: Any) -> Any:
     return jax.tree.map(jnp.shape, value)
 
 
-def restore(model: Any, nested: Mapping[Any, Any]) -> Any:
-    """Fills `model` with loaded values, if all of them fit."""
-    own, scales, layers = _flat(model), _scale_types(model), dict(_layers(model))
-    flat = _flat_like(nested, own)
-    problems = [f"the file lacks /{joined(path)}" for path in own if path not in flat]
+def _problems(model: Any, own: dict[Path, Any], flat: dict[Path, Any]) -> Iterator[str]:
+    scales, layers = _scale_types(model), dict(_layers(model))
+    yield from (f"the file lacks /{joined(path)}" for path in own if path not in flat)
     for path, value in flat.items():
         name = f"/{joined(path)}"
         if path not in own:
-            problems += [] if path in scales else [f"the model lacks {name}"]
+            if path not in scales:
+                yield f"the model lacks {name}"
         elif _shape(value) != _shape(own[path]):
-            problems.append(f"{name} is {_shape(value)} there and {_shape(own[path])} here")
+            yield f"{name} is {_shape(value)} there and {_shape(own[path])} here"
         elif isinstance(value, QArray) and not isinstance(layers.get(path[:-1]), QuantLayer):
-            problems.append(f"{name} is packed, but its layer is not quantized")
-    # A float model has no random streams for rounding, and its file loads all the same.
-    problems = [problem for problem in problems if "/quant_rngs/" not in problem]
-    if problems:
+            yield f"{name} is packed, but its layer is not quantized"
+
+
+def _fresh_stream(path: Path, value: Any) -> Any:
+    """A part of a layer's random stream, which an abstract model has only the shape of."""
+    if not isinstance(value, jax.ShapeDtypeStruct):
+        return value
+    if path[-1] == "key":
+        return _layer_key(jax.random.key(0), path[:-2], value.shape)
+    return jnp.zeros(value.shape, value.dtype)
+
+
+def restore(model: Any, nested: Mapping[Any, Any]) -> Any:
+    """Fills `model` with loaded values, if all of them fit."""
+    own = _flat(model)
+    # Only some configs have streams for rounding, and a file fits with or without them.
+    flat = {p: _fresh_stream(p, value) for p, value in own.items() if "quant_rngs" in p}
+    flat |= {p: v for p, v in _flat_like(nested, own).items() if p in own or "quant_rngs" not in p}
+    if problems := list(_problems(model, own, flat)):
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise ValueError(
             f"The file does not fit this {type(model).__name__}: {'; '.join(problems[:3])}{more}. "
             "Build and quantize the model as the saved one was."
         )
-    _assign(
-        model,
-        {
-            p: placement.placed_like(v, own.get(p))
-            for p, v in flat.items()
-            if p in own or p in scales
-        },
-    )
+    _assign(model, {path: placement.placed_like(v, own.get(path)) for path, v in flat.items()})
     return model

@@ -78,7 +78,7 @@ def placed_like(packed: Any, kernel: Any) -> Any:
     if not isinstance(packed, QArray):
         return jax.device_put(packed, sharding)
     put = lambda leaf, names: jax.device_put(leaf, sharding.update(spec=PartitionSpec(*names)))
-    return _each_part(packed, sharding.spec, sharding.mesh, put)
+    return _each_part(packed, tuple(sharding.spec), sharding.mesh, put)
 
 
 def boxed_like(packed: QArray, variable: Any) -> Any:

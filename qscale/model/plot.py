@@ -16,7 +16,7 @@ except ImportError as error:
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = {
     **{"act": "#0072B2", "weight": "#E69F00", "bias": "#555555"},
-    **{"grad": "#009E73", "grad_dx": "#009E73", "grad_dw": "#CC79A7"},
+    **{"grad": "#D55E00", "grad_dx": "#009E73", "grad_dw": "#CC79A7"},
     **{"act_bwd": "#0072B2", "weight_bwd": "#E69F00"},
 }
 _WIDEST = 48  # Binades. A wider range, such as float32's, runs off the axis.

@@ -42,7 +42,9 @@ def split_arrays(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
 
     def restore(arrays: list[Any]) -> Any:
         rest = iter(arrays)
-        return structure.unflatten(next(rest) if t else x for x, t in zip(static, traced))
+        return jax.tree.unflatten(
+            structure, [next(rest) if t else x for x, t in zip(static, traced)]
+        )
 
     return [x for x, is_array in zip(leaves, traced) if is_array], restore
 

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax import random as jax_random
 
 from qscale.layers.call import Site
 from qscale.numerics import encoding, reductions
@@ -67,7 +66,8 @@ def _product(site: Site, output: tuple[int, ...]) -> Pass:
         summed = canonical_axes(getattr(twin, "axis", -1), len(x))
         batch = canonical_axes(getattr(twin, "batch_dims", ()), len(x))
         op = Dot(((summed, site.axes), (batch, batch)))
-    return Pass(op, *map(Tensor, (x, kernel, output), op.labels(x, kernel)))
+    lhs, rhs, out = map(Tensor, (x, kernel, output), op.labels(x, kernel))
+    return Pass(op, lhs, rhs, out)
 
 
 def _use(name: str, role: Role, x: Any, product: Pass, tensor: Tensor, axes: Axes) -> Use:
@@ -106,7 +106,7 @@ def _coded(site: Site, use: Use) -> Coded | None:
 
 
 def _key(site: Site) -> Array:
-    return jax_random.key(0) if site.key is None else site.key
+    return jax.random.key(0) if site.key is None else site.key
 
 
 def backward_uses(site: Site, cotangent: Array) -> Iterator[Use]:
@@ -156,30 +156,37 @@ def _saturated(site: Site, use: Use, x: Array, coded: Coded) -> Array:
     return (code < low) | (code > high) | jnp.isinf(x)
 
 
+def _in_floats(use: Use) -> tuple[Array, Array, tuple[Any, Any]]:
+    """The values in use, where they saturate, and log₂ of the range, for a role with no codes."""
+    x, function = jnp.asarray(use.x), use.role
+    if callable(function):  # It does not say what its range is.
+        return function(x), jnp.isinf(x), (math.nan, math.nan)
+    limits = jnp.finfo(x.dtype)
+    return x, jnp.isinf(x), (math.log2(limits.smallest_subnormal), math.log2(limits.max))
+
+
+def _in_codes(site: Site, use: Use, x: Array, coded: Coded) -> tuple[Array, Array, tuple[Any, Any]]:
+    """The same for a quantized tensor, with any fold undone."""
+    fold = jnp.float32(1) if use.fold is None else use.fold
+    values, saturated = coded.values(jnp.float32), jnp.zeros((), bool)
+    if isinstance(use.role, Quantizer) and not isinstance(use.x, QArray):
+        saturated = _saturated(site, use, x * fold, coded)
+        values = with_noise(values, x * fold, use.role, _key(site), use.name)
+    # Where the fold is zero, so is all that the element is multiplied by, and nothing is lost.
+    values = jnp.where(fold > 0, values / fold, x)
+    step = jnp.broadcast_to((1 if coded.step is None else coded.step) / fold, x.shape)
+    typical = jnp.mean(jnp.log2(step), where=(step > 0) & (step < math.inf))
+    smallest, largest = _smallest_level(coded.format), coded.format.high
+    return values, saturated, (typical + math.log2(smallest), typical + math.log2(largest))
+
+
 def measure(site: Site, use: Use) -> Measured:
     """The statistics of a tensor that is not empty, in its own units."""
-    coded, role = _coded(site, use), use.role
-    x = coded.values(jnp.float32) if isinstance(use.x, QArray) else use.x.astype(jnp.float32)  # type: ignore[union-attr]
-    if coded is None:
-        values = x if role is None else role(use.x).astype(jnp.float32)  # type: ignore[operator, arg-type]
-        saturated, limits = jnp.isinf(x), jnp.finfo(use.x.dtype)
-        smallest, largest = np.log2([float(limits.smallest_subnormal), float(limits.max)])
-        if role is not None:  # A function does not say what its range is.
-            smallest = largest = math.nan
-    else:
-        fold = jnp.float32(1) if use.fold is None else use.fold
-        values, saturated = coded.values(jnp.float32), jnp.zeros((), bool)
-        if not isinstance(use.x, QArray):
-            saturated = _saturated(site, use, x * fold, coded)
-            values = with_noise(values, x * fold, role, _key(site), use.name)  # type: ignore[arg-type]
-        # Where the fold is zero, so is all that the element is multiplied by, and nothing is lost.
-        values = jnp.where(fold > 0, values / fold, x)
-        step = jnp.broadcast_to((1 if coded.step is None else coded.step) / fold, x.shape)
-        typical = jnp.mean(jnp.log2(step), where=(step > 0) & (step < math.inf))
-        smallest = typical + math.log2(_smallest_level(coded.format))
-        largest = typical + math.log2(coded.format.high)
+    coded = _coded(site, use)
+    x = (use.x.dequantize() if isinstance(use.x, QArray) else use.x).astype(jnp.float32)
+    values, saturated, logs = _in_floats(use) if coded is None else _in_codes(site, use, x, coded)
+    values = x if isinstance(use.x, QArray) else values.astype(jnp.float32)
     if use.name.startswith("weight") and site.operands.mask is not None:
-        values = jnp.where(site.operands.mask != 0, values, 0)
+        x, values = (jnp.where(site.operands.mask != 0, array, 0) for array in (x, values))
     underflow = jnp.mean((values == 0) & (x != 0))
-    shares = underflow, jnp.mean(saturated)
-    return Measured(float(x.size), _rms(x), _rms(values - x), *shares, smallest, largest)
+    return Measured(float(x.size), _rms(x), _rms(values - x), underflow, jnp.mean(saturated), *logs)

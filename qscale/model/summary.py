@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from typing import Any
 
 import jax
@@ -84,7 +85,7 @@ class Summary:
                 p.path or "/",
                 p.op,
                 " · ".join(map(tables.shape_text, p.shapes)),
-                p.source,
+                os.path.basename(p.source),
                 f"{p.macs:,}",
             )
             for p in self.float_products
@@ -128,7 +129,8 @@ def _as_stored(kernel: Kernel) -> Any:
 def _layer(kernel: Kernel) -> Layer:
     site, stored = kernel.site, _as_stored(kernel)
     dtype = site.rounded_to or stored.dtype
-    weight = role_name(site.config.weight, dtype)
+    names = (role_name(call.site.config.weight, dtype) for call in kernel.calls)
+    weight = ", ".join(dict.fromkeys(names))
     if isinstance(stored, QArray):
         shape, bits, codes = stored.stack_shape + stored.shape, stored.format.bits, stored.codes
         role = site.config.weight

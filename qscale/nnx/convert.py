@@ -86,4 +86,5 @@ def _twin_class(cls: type) -> type:
 def convert(layer: Any) -> None:
     """Changes a layer's class in place. `set_quantization` must follow."""
     if not isinstance(layer, layers.QuantLayer):
-        object.__setattr__(layer, "__class__", _twin_class(type(layer)))
+        cls: Any = type(layer)
+        object.__setattr__(layer, "__class__", _twin_class(cls))

@@ -31,22 +31,19 @@ def stored_names(config: QuantConfig) -> dict[str, str]:
 class NnxHost(Host):
     """Scales are attributes of the layer. Running ones stand still after `model.eval()`."""
 
-    initializing = False
     how_to_calibrate = "Make it with qscale.calibrate(model, batches)."
 
     def __init__(self, layer: Any) -> None:
         self.layer, self.path = layer, layer.quant_path
+        # `calibrate` sets this on a copy, to learn the shapes of the scales that it must make.
+        self.initializing = getattr(layer, "quant_initializing", False)
 
     def read(self, collection: str, name: str) -> Any:
         value = getattr(self.layer, name, None)
         return value.get_value() if isinstance(value, nnx.Variable) else value
 
     def write(self, collection: str, name: str, value: Array) -> None:
-        variable = getattr(self.layer, name, None)
-        if isinstance(variable, nnx.Variable):
-            variable.set_value(value)
-        else:
-            setattr(self.layer, name, VARIABLE_TYPES[collection](value))
+        getattr(self.layer, name).set_value(value)
 
     def mutable(self, collection: str) -> bool:
         return is_calibrating() or not self.layer.use_running_average

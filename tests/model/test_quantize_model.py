@@ -164,6 +164,8 @@ class StructureTest(parameterized.TestCase):
         model = quantize_model(Pair(lifted), "w8", overrides={"second": None})
         expected = block(params["second"], block(params["first"], X), exact)
         assert_close(run(model, {"params": params}, X), expected)
+        assert_close(jax.jit(lambda p: model.bind({"params": p})(X))(params), expected)
+        assert_close(run(nn.Sequential([model]), {"params": {"layers_0": params}}, X), expected)
 
     def test_scan(self):
         model = models.Scanned(nn.remat(models.Step))

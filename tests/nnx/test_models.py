@@ -108,6 +108,12 @@ class QuantizeModelTest(parameterized.TestCase):
             nnx.state(quantize_model(Net(), STORED).head)
         ))  # fmt: skip
 
+    def test_calibrate_sees_every_step_of_a_recurrent_cell(self):
+        model, x = quantize_model(nnx.RNN(nnx.SimpleCell(8, 4, rngs=nnx.Rngs(0))), STORED), X[None]
+        for factor in (3, 1):  # The second run starts afresh.
+            qscale.calibrate(model, [factor * x])
+            self.assertEqual(model.cell.dense_i.act_range[...], np.abs(factor * x).max())
+
 
 class PackTest(parameterized.TestCase):
     def setUp(self):
@@ -149,8 +155,14 @@ class PackTest(parameterized.TestCase):
 
     def test_a_float_checkpoint_loads_into_a_quantized_model(self):
         qscale.save(self.path, nnx.state(Net(1)))
-        model = qscale.load(self.path, quantize_model(Net(), "w8a8g8"))
-        np.testing.assert_array_equal(model.head.kernel[...], Net(1).head.kernel[...])
+        model = qscale.load(self.path, nnx.eval_shape(lambda: quantize_model(Net(), "w8a8g8")))
+        assert_close(model.head(X), int8(X, 1) @ int8(Net(1).head.kernel[...]))
+
+    def test_part_of_a_state_loads_by_nnx_update(self):
+        packed = qscale.pack(quantize_model(Net(1), "w8"), X)
+        qscale.save(self.path, nnx.state(packed, nnx.Param))
+        nnx.update(model := quantize_model(Net(), "w8"), qscale.load(self.path))
+        np.testing.assert_array_equal(model.encode(X), packed.encode(X))
 
     @parameterized.parameters(
         (lambda: Net(), "packed, but its layer is not quantized"),
