@@ -69,7 +69,7 @@ def sign(x: jax.Array, implementation: str) -> Any:
 
 partial = functools.partial
 ABSMAX = partial(codes, "int8", 1)
-# name: (function, dtype, how many times it must read its input)
+# name: (function, dtype, how many times it reads its input)
 KERNELS: dict[str, tuple[Callable[..., Any], Any, int]] = {
     "sign, float32": (sign, F32, 1),
     "sign": (sign, BF16, 1),
@@ -90,7 +90,7 @@ KERNELS: dict[str, tuple[Callable[..., Any], Any, int]] = {
     "e4m3 with mask": (partial(operand, Quantizer("e4m3", scale=1.0), 1), BF16, 1),
     "binary with mask": (partial(operand, "binary", 1), BF16, 1),
     "absmax int8 by column": (partial(operand, "int8", 0), BF16, 2),
-    "cotangent both ways": (both_ways, BF16, 2),
+    "cotangent both ways": (both_ways, BF16, 3),
 }
 ROW_SHAPES = [
     (256, 1024),
@@ -108,9 +108,8 @@ STEP_SHAPES = [
     (8192,) * 3,
     (4096,) * 3,
     (2048,) * 3,
-    (1024,) * 3,
     (16384, 1024, 4096),
-    (6000, 5000, 3000),
+    (6000, 5120, 3072),
 ]
 
 
@@ -138,24 +137,26 @@ def each_way(function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return {name: partial(function, implementation=name) for name in IMPLEMENTATIONS}
 
 
-def kernels(shrink: int) -> Iterator[Row]:
-    """Each kernel on 256 MiB, in rows of 8192. Negating that array stands for a copy."""
+def kernels(flags: argparse.Namespace) -> Iterator[Row]:
+    """Each kernel on 256 MiB, in rows of 8192. Negating as much float32 stands for a copy."""
+    x = normal((8192 // flags.shrink,) * 2, F32)
+    copy_rate = 2 * x.nbytes / milliseconds({"copy": jnp.negative}, x, seconds=0.02)["copy ms"]
     for name, (function, dtype, reads) in KERNELS.items():
-        x = normal((2**15 // jnp.dtype(dtype).itemsize // shrink, 8192 // shrink), dtype)
-        copy = lambda x: -x
-        row = milliseconds({"copy": copy, **each_way(function)}, x, seconds=0.02)
+        x = normal(
+            (2**15 // jnp.dtype(dtype).itemsize // flags.shrink, 8192 // flags.shrink), dtype
+        )
+        row = milliseconds(each_way(function), x, seconds=0.02)
         moved = reads * x.nbytes + nbytes(
             jax.eval_shape(partial(function, implementation="xla"), x)
         )
-        copy_rate = 2 * x.nbytes / row["copy ms"]
         share, gain = moved / row["pallas ms"] / copy_rate, row["xla ms"] / row["pallas ms"]
         yield {"kernel": name, **row, "copy TB/s": copy_rate / 1e9, "of copy": share, "gain": gain}
 
 
-def shapes(shrink: int) -> Iterator[Row]:
+def shapes(flags: argparse.Namespace) -> Iterator[Row]:
     """Absmax with a cast to int8, by row, on small and odd bfloat16 matrices."""
     for rows, columns in ROW_SHAPES:
-        x = normal((rows // shrink, columns), BF16)
+        x = normal((rows // flags.shrink, columns), BF16)
         row = milliseconds(each_way(ABSMAX), x, seconds=0.01)
         yield {"shape": f"{len(x)} x {columns}", **row, "gain": row["xla ms"] / row["pallas ms"]}
 
@@ -168,35 +169,35 @@ def step(layer: nn.Module, x: jax.Array, kernel: jax.Array, cotangent: jax.Array
     return y, backward(cotangent)
 
 
-def steps(shrink: int) -> Iterator[Row]:
+def steps(flags: argparse.Namespace) -> Iterator[Row]:
     """A `QuantDense` step against `nn.Dense`'s, all in bfloat16."""
     for place, shape in enumerate(STEP_SHAPES):
-        rows, inputs, outputs = (n // shrink for n in shape)
+        rows, inputs, outputs = (n // flags.shrink for n in shape)
         sizes = (rows, inputs), (inputs, outputs), (rows, outputs)
         arrays = [normal(size, BF16, seed) for seed, size in enumerate(sizes)]
         options: dict[str, Any] = dict(features=outputs, use_bias=False, dtype=BF16)
         layers = {"bfloat16": nn.Dense(**options)}
-        configs = ("fp8_static", "w8a8g8") + (() if place else ("fp8", "w8a8"))
+        configs = ("fp8_static", "w8a8g8") + (() if place else ("fp8",))
         for config in configs:
-            for way in ("auto", "xla"):
+            for way in flags.implementations:
                 layer = qscale.QuantDense(**options, config=config, implementation=way)
                 layers[f"{config} {way}"] = layer
         functions = {name: partial(step, layer) for name, layer in layers.items()}
         row = milliseconds(functions, *arrays, seconds=0.05)
         for config in configs:
-            base, auto, xla = (
-                row[f"{n} ms"] for n in ("bfloat16", f"{config} auto", f"{config} xla")
-            )
-            times = {"bfloat16 ms": base, "xla ms": xla, "auto ms": auto, "spread": row["spread"]}
-            yield {"step": f"{config}, {rows} x {inputs} x {outputs}", **times, "gain": base / auto}
+            base = row["bfloat16 ms"]
+            times = {f"{way} ms": row[f"{config} {way} ms"] for way in flags.implementations}
+            gains = {f"{way} gain": base / times[f"{way} ms"] for way in flags.implementations}
+            name = f"{config}, {rows} x {inputs} x {outputs}"
+            yield {"step": name, "bfloat16 ms": base, **times, "spread": row["spread"], **gains}
 
 
-def accuracy(shrink: int) -> Iterator[Row]:
+def accuracy(flags: argparse.Namespace) -> Iterator[Row]:
     """The relative error of an e4m3 product's sums, against float32 sums of the same codes."""
     cast = Quantizer("e4m3", scale=1.0)
     for length in (1024, 8192, 65536):
         for signs, shift in (("mixed", lambda x: x), ("positive", jnp.abs)):
-            a, b = (shift(normal((512, length // shrink), F32, seed)) for seed in range(2))
+            a, b = (shift(normal((512, length // flags.shrink), F32, seed)) for seed in range(2))
             rounded = (qscale.fake_quantize(x, cast) for x in (a, b))
             exact = jnp.einsum("ik,jk", *rounded, precision="highest")
             row: Row = {"sum": f"{a.shape[1]} terms, {signs}"}
@@ -221,6 +222,13 @@ def main() -> int:
     names = ["tests", *SECTIONS]
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="sections to run")
     parser.add_argument("--shrink", type=int, default=1, help="divides the sizes, for a trial run")
+    parser.add_argument(
+        "--implementations",
+        nargs="+",
+        choices=IMPLEMENTATIONS,
+        default=IMPLEMENTATIONS,
+        help="for the steps, where 'xla' is slow to compile",
+    )
     flags = parser.parse_args()
     device = jax.devices()[0]
     if device.platform != "gpu":
@@ -234,7 +242,7 @@ def main() -> int:
         tests = subprocess.run([sys.executable, *command.split(), *workers], cwd=ROOT)
         report["tests passed"] = tests.returncode == 0
     for name, section in SECTIONS.items():
-        for row in section(flags.shrink) if name in flags.only else ():
+        for row in section(flags) if name in flags.only else ():
             if name not in report:
                 print(f"\n{section.__doc__}")
                 print_row(row)

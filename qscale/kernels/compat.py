@@ -11,9 +11,6 @@ _OLDEST = jax.__version_info__ < (0, 11)
 HAS_MATMUL = not _OLDEST
 """Whether `wgmma` takes every pair of 8-bit operands."""
 
-HAS_SIMULATOR = not _OLDEST
-"""Whether Mosaic GPU's own interpreter, which checks bounds and barriers, can run the kernels."""
-
 
 def compiler_params(**options: Any) -> plgpu.CompilerParams:
     """Lane semantics, which takes layouts as they are given and is the default only in 0.10."""

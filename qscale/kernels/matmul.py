@@ -43,7 +43,7 @@ class Tiles:
     columns: int = 256
     stages: int = 4
     cluster: int = 2
-    band: int = 8
+    band: int = 4
     blocks: int = dataclasses.field(default_factory=_multiprocessors)
 
     @property
@@ -192,11 +192,18 @@ def applies(a: Array, b: Array, dtype: Any, scaled: bool, target: Target) -> boo
     hopper = compat.HAS_MATMUL and gpu_generation() in (None, HOPPER) and not target.partitioned
     aligned = len(a) % 8 == 0 and len(b) % 64 == 0 and a.shape[1] % _ROW_BYTES == 0
     large = min(len(a), len(b)) >= 256
+    if target.optional and (a.shape[1] < 1024 or not (scaled or a.dtype == jnp.int8)):
+        return False  # cuBLAS is faster where there is no second pass to save.
     return hopper and aligned and large and dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
 def scaled_matmul(
-    a: Array, b: Array, row_scale: Array, column_scale: Array, dtype: Any, tiles: Tiles | None = None
+    a: Array,
+    b: Array,
+    row_scale: Array,
+    column_scale: Array,
+    dtype: Any,
+    tiles: Tiles | None = None,
 ) -> Array:
     """`(a @ b.T) * row_scale[:, None] * column_scale` in `dtype`.
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qscale.kernels import tiles, views
+from qscale.kernels import tiles, tiling, views
 from qscale.kernels.dispatch import Target
 from qscale.kernels.partitioning import on_shards
 from qscale.kernels.results import Result, Use, reference
@@ -20,7 +20,7 @@ from qscale.kernels.views import View
 from qscale.numerics import encoding, packing, random, reductions
 from qscale.numerics.encoding import Request
 from qscale.numerics.qarray import full_step, to_values
-from qscale.numerics.scales import Scale
+from qscale.numerics.scales import Fixed, Scale
 
 
 class _Operands(NamedTuple):
@@ -106,10 +106,15 @@ def _write_scale(job: _Job, piece: Piece, scale: Scale, write: dict[str, Any]) -
 
 
 def _launch(
-    jobs: list[_Job], view: View | None, interpret: bool, x: Array, operands: list[_Operands]
+    jobs: list[_Job],
+    view: View | None,
+    width: int,
+    interpret: bool,
+    x: Array,
+    operands: list[_Operands],
 ) -> list[dict[str, Array]]:
     """Runs one kernel. Outputs with a value for each element have x's shape."""
-    view = view or views.elementwise(x.shape, jax.tree.leaves(operands))
+    view = view or views.elementwise(x.shape, jax.tree.leaves(operands), width)
     group = tiles.COLUMN if view.tiling.pools == "column" else tiles.ROW
     outputs = {(i, k): out for i, job in enumerate(jobs) for k, out in job.outputs(group).items()}
 
@@ -200,11 +205,25 @@ def _result(
     return Result(levels, scale, codes, mask, written.get("values"))
 
 
-def _batches(x: Array, uses: list[Use], fuse: bool) -> list[tuple[View | None, dict[int, bool]]]:
+def _width(x: Array, wanted: list[Result]) -> int:
+    """A vector's elements. Stores of float32 are fastest in fours, but packing needs eights."""
+    only_floats = all(w.values and not (w.mask or w.codes) for w in wanted)
+    return 4 if only_floats and x.dtype == jnp.float32 else tiling.WIDTH
+
+
+def _is_cast(use: Use) -> bool:
+    """Whether the levels depend on nothing but the element, whatever the axes."""
+    constant = isinstance(use.request.quantizer.rule, Fixed) and not use.request.flags_rows
+    return constant and use.fold is None and use.seed is None
+
+
+def _batches(
+    x: Array, uses: list[Use], width: int, fuse: bool
+) -> list[tuple[View | None, dict[int, bool]]]:
     """For each kernel, its view and whether it measures each of its uses, by position."""
     batches: dict[View | None, dict[int, bool]] = {}
     for i, use in enumerate(uses):
-        view = views.grouped(x.shape, use) if fuse else None
+        view = views.grouped(x.shape, use, width) if fuse else None
         batches.setdefault(view, {})[i] = view is not None
     host = next((view for view in batches if views.can_serve_others(view, x.shape)), None)
     if host:
@@ -214,16 +233,21 @@ def _batches(x: Array, uses: list[Use], fuse: bool) -> list[tuple[View | None, d
 
 def quantize(x: Array, uses: list[Use], target: Target) -> list[Result]:
     """The wanted results of each use."""
+    alike = len({(use.request.quantizer, w) for use, w in zip(uses, target.wanted)}) == 1
+    if len(uses) > 1 and alike and all(map(_is_cast, uses)):
+        (first,) = quantize(x, uses[:1], target._replace(wanted=target.wanted[:1]))
+        return [first._replace(scale=Scale(None))] * len(uses)
     results: dict[int, Result] = {}
     types, sharded = jax.eval_shape(reference, x, uses), target.partitioned
     if x.dtype not in (jnp.bfloat16, jnp.float16):
         x = x.astype(jnp.float32)
-    for view, measures in _batches(x, uses, not sharded):
+    width = _width(x, target.wanted)
+    for view, measures in _batches(x, uses, width, not sharded):
         jobs = [
             _job(uses[i], types[i], target.wanted[i], m, not sharded) for i, m in measures.items()
         ]
         operands, scales = zip(*(_operands(x, uses[i], m, sharded) for i, m in measures.items()))
-        run = functools.partial(_launch, jobs, view, target.interpret)
+        run = functools.partial(_launch, jobs, view, width, target.interpret)
         if not any(job.dtypes for job in jobs):
             written: Any = [{}] * len(jobs)
         else:
@@ -231,8 +255,3 @@ def quantize(x: Array, uses: list[Use], target: Target) -> list[Result]:
         for i, job, outputs, scale in zip(measures, jobs, written, scales):
             results[i] = _result(uses[i], job, outputs, scale, types[i])
     return [results[i] for i in range(len(uses))]
-
-
-def beats_xla(x: Array, uses: list[Use], wanted: list[Result]) -> bool:
-    """Whether `quantize` is faster than XLA."""
-    return True

@@ -60,6 +60,9 @@ class Piece:
         missing = tuple(a for a in FULL if a not in axes)
         return self.tiling.layout.reduce(missing) if missing else self.tiling.layout
 
+    def _laid_out(self, value: Array, axes: Axes) -> Array:
+        return value if self.interpret else plgpu.layout_cast(value, self._layout(axes))
+
     def _window(self, ref: Any, axes: Axes) -> Any:
         spans = pl.ds(self.row, self.shape[0]), pl.ds(self.vector, self.vectors), slice(None)
         return ref.at[tuple(spans[a] for a in axes)]
@@ -68,8 +71,7 @@ class Piece:
         """A value that has only `axes`, repeated over the piece."""
         if axes == FULL or not jnp.ndim(value):
             return value
-        value = lax.broadcast_in_dim(value, self.shape, axes)
-        return value if self.interpret else plgpu.layout_cast(value, self._layout(FULL))
+        return self._laid_out(lax.broadcast_in_dim(value, self.shape, axes), FULL)
 
     def read(self, ref: Any, axes: Axes) -> Array:
         """An operand's values for the piece's elements."""
@@ -85,10 +87,15 @@ class Piece:
         """Stores the piece's share of an output. With `COLUMN`, each row of tiles has its own."""
         if axes == COLUMN:
             ref = ref.at[divide(self.row, self.shape[0])[0]]
+        if axes == FULL:
+            ref = ref.reshape(self.tiling.padded)
         window, value = self._window(ref, axes), value.astype(ref.dtype)
-        if not value.ndim:
+        if axes == ROW and self.shape[0] == 1:
             ref[self.row] = value
-        elif self.interpret:
+            return
+        if not value.ndim:
+            value = self._laid_out(jnp.broadcast_to(value, window.shape), axes)
+        if self.interpret:
             window[...] = value
         else:
             compat.store(window, value)
@@ -106,11 +113,15 @@ class Piece:
         return row * columns + vector * width + self._iota(2)
 
     def pool(self, value: Array) -> Array:
-        """The maximum in each of the tiling's groups. A single row gives a scalar."""
+        """The largest of the magnitudes `value` in each group. A single row gives a scalar."""
+        if self.interpret:  # The CPU's maximum of floats can lose a NaN. Their bits sort alike.
+            value = lax.bitcast_convert_type(jnp.abs(value), jnp.int32)
         if self.tiling.pools == "column":
-            return value.max(0)
-        rows = value.max(2).max(1)
-        return rows.max(0) if len(rows) == 1 else rows
+            value = value.max(0)
+        else:
+            value = value.max(2).max(1)
+            value = value.max(0) if len(value) == 1 else value
+        return lax.bitcast_convert_type(value, jnp.float32) if self.interpret else value
 
     def pack(self, codes: Array, bits: int) -> Array:
         """The low `bits` bits of each vector's codes in one word, lowest bits first."""
@@ -186,6 +197,8 @@ def map_tiles(
 
     def array(out: Output) -> jax.ShapeDtypeStruct:
         sizes = [tiling.padded[a] for a in out.axes]
+        if out.axes == FULL:  # Given a reshape to undo, XLA transposes codes there and back.
+            sizes = [rows, math.prod(sizes[1:])]
         return jax.ShapeDtypeStruct([down, *sizes] if out.axes == COLUMN else sizes, out.dtype)
 
     types = [array(out) for out in outputs.values()]

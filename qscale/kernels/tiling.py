@@ -21,7 +21,9 @@ WIDTH = 8
 
 LONGEST_ROW, LONGEST_PLAIN_ROW = 8192, 16384
 """What stays in a warpgroup's registers between measuring and rounding. A plain row has no mask,
-fold or random numbers, and is quantized once."""
+fold or random numbers."""
+LONGEST_SHARED_ROW = 2048
+"""Beyond this, rounding a row twice takes so many registers that a second kernel is faster."""
 COLUMN_LENGTHS = (16, 32, 64, 128)
 
 
@@ -98,7 +100,7 @@ def _spread(
     return Tiling(rows, columns, tile, (down, across), (WARPS // warps, warps), pools)
 
 
-def elementwise(rows: int, columns: int, by_column: bool, width: int = WIDTH) -> Tiling:
+def elementwise(rows: int, columns: int, by_column: bool, width: int) -> Tiling:
     """Tiles with no groups. They are tall if `by_column`, so as to reuse a column's operands."""
     vectors = -(-columns // width)
     if by_column and rows >= 32:
@@ -108,11 +110,11 @@ def elementwise(rows: int, columns: int, by_column: bool, width: int = WIDTH) ->
     return _spread(rows, columns, across, across * min(vectors // across, 4), 4, width)
 
 
-def by_row(rows: int, columns: int) -> Tiling:
+def by_row(rows: int, columns: int, width: int) -> Tiling:
     """Tiles of whole rows."""
-    vectors = -(-columns // WIDTH)
+    vectors = -(-columns // width)
     across = min(max(_ceil_power(-(-vectors // 4)), min(_floor_power(vectors), 8)), THREADS)
-    return _spread(rows, columns, across, vectors, 4, WIDTH, "row")
+    return _spread(rows, columns, across, vectors, 4, width, "row")
 
 
 def by_column(rows: int, columns: int, length: int) -> Tiling:

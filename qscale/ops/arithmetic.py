@@ -23,7 +23,10 @@ Method = Callable[[Pass, Any, Any], Array]
 
 # Levels reach 128 in magnitude, so a longer sum could wrap an int32.
 _LONGEST_INT8_SUM = 2**31 // 128**2 - 1
-_LONGEST_FAST_FP8_SUM = 2**20
+# On a Hopper GPU, steps with shorter int8 sums in XLA's GEMM were off by a factor of 2.
+_SHORTEST_GPU_INT8_SUM = 128
+# Fast fp8 accumulation drops low bits of each term, so its error grows with the sum's length.
+_LONGEST_FAST_FP8_SUM = 8192
 # On the CPU backend of these versions, int8 is slower than float where rows are contracted.
 _SLOW_TRANSPOSED_INT8 = jax.__version_info__ < (0, 12)
 _FP8 = {jnp.float8_e4m3fn.dtype.type, jnp.float8_e5m2.dtype.type}
@@ -34,7 +37,7 @@ def _as_stored(x: Coded, tensor: Tensor) -> tuple[Array, Tensor]:
     if x.codes is None or not x.format.native or x.scale.zero_point is not None:
         return x.levels, tensor
     order = [*(a for a in range(len(x.shape)) if a not in x.groups.axes), *x.groups.axes]
-    tensor = Tensor(*(tuple(values[a] for a in order) for values in tensor))
+    tensor = Tensor(tuple(tensor.shape[a] for a in order), tuple(tensor.labels[a] for a in order))
     return x.codes.reshape(tensor.shape), tensor
 
 
@@ -95,7 +98,7 @@ def _method(
     if loops and few_rows and streaming.applies(product, b):
         return streaming.multiply
     dtypes = {x.levels.dtype.type for x in (a, b) if bare and isinstance(x, Coded)}
-    if dtypes == {np.int8}:
+    if dtypes == {np.int8} and (cpu or length >= _SHORTEST_GPU_INT8_SUM):
         return floats if cpu and _SLOW_TRANSPOSED_INT8 and product.target == "rhs" else _int8
     return fp8 if dtypes and dtypes <= _FP8 and not cpu else floats
 
@@ -114,7 +117,7 @@ def contract(
     dtype: Any,
     out_dtype: Any,
     factor: float,
-    implementation: str = "auto",
+    implementation: str,
 ) -> Array:
     """`factor * product(a, b)` in `out_dtype`. Floats are multiplied in `dtype`."""
     operands, factors = [], []
@@ -130,9 +133,9 @@ def contract(
         factors.append(factor)  # type: ignore[arg-type]
     # Before its factors, a float16 result could overflow. bfloat16 has float32's range.
     wide = dtype == jnp.float16 and bool(factors)
-    if dtype == jnp.float16 and any(isinstance(x, Coded) for x in operands):
-        if any(map(_overflows_float16, operands)):
-            dtype, wide = jnp.float32, True
+    quantized = any(isinstance(x, Coded) for x in operands)
+    if dtype == jnp.float16 and quantized and any(map(_overflows_float16, operands)):
+        dtype, wide = jnp.float32, True
     floats = functools.partial(_floats, dtype, wide, out_dtype)
     fp8 = functools.partial(_narrow, jnp.float32 if wide else out_dtype)
 

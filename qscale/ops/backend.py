@@ -25,9 +25,9 @@ from qscale.ops.bilinear import Pass, Tensor
 
 IMPLEMENTATIONS = ("auto", "xla", "pallas", "interpret")
 
-# The least work for which a kernel was faster than XLA on an H100. See docs/gpu.md.
-_FEWEST_ELEMENTS = 2**20
-_FEWEST_MULTIPLY_ADDS = 2**30
+# The least work for which a kernel was faster than XLA on a Hopper GPU. See docs/gpu.md.
+_FEWEST_ELEMENTS = 2**22
+_FEWEST_MULTIPLY_ADDS = 2**33
 
 
 def check_implementation(implementation: str) -> None:
@@ -56,9 +56,9 @@ def _may_quantize(x: Array, requests: list[Request], implementation: str) -> boo
 
 
 def _quantize_kernel(target: Target, x: Array, uses: list[Use]) -> list[Result] | None:
-    from qscale.kernels import quantize
+    from qscale.kernels import policy, quantize
 
-    if target.optional and not quantize.beats_xla(x, uses, target.wanted):
+    if target.optional and not policy.beats_xla(x, uses, target.wanted):
         return None
     return quantize.quantize(x, uses, target)
 

@@ -63,7 +63,7 @@ class KernelTest(parameterized.TestCase):
         sign = lambda x: qscale.sign(x, implementation="pallas")
         self.assert_kernels_fit(compile_for_h100(sign, ((1000, 1001), dtype)))
 
-    @parameterized.parameters(8192, 16384)
+    @parameterized.parameters(2048, 8192)
     def test_cotangent_with_long_rows(self, length):
         step = layer_step("dense", "w8a8g8", "pallas")
         self.assert_kernels_fit(compile_for_h100(step, ((64, 64), BF16), ((64, length), BF16)))

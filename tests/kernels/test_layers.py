@@ -44,6 +44,13 @@ class PresetTest(parameterized.TestCase):
         )
         assert_close(got, expected, TOLERANCE)
 
+    @parameterized.product(config=("w8a8g8", "fp8"), sizes=((24, 256, 40), (136, 72, 264)))
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_gpu_agrees_with_cpu(self, config, sizes):
+        arrays = normal(sizes[:2]), normal(sizes[1:], seed=1)
+        step = jax.jit(layer_step("dense", config, "auto"))
+        assert_close(step(*arrays), step(*jax.device_put(arrays, jax.devices("cpu")[0])), 1e-2)
+
 
 def shard_mapped(step):
     mesh = jax.make_mesh((jax.device_count(),), ("data",))

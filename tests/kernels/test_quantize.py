@@ -1,6 +1,6 @@
 """The quantizing kernels give XLA's results, and both give NumPy's."""
 
-import unittest
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,8 @@ from absl.testing import parameterized
 
 import qscale
 from qscale import Quantizer
-from qscale.kernels import compat, quantize, results
-from qscale.kernels.dispatch import Target
+from qscale.kernels.tiles import FULL, Piece
 from qscale.numerics.encoding import Request
-from qscale.numerics.quantizer import as_quantizer
 from qscale.numerics.random import make_seed
 from qscale.ops import backend
 from tests.kernels.cases import (
@@ -24,7 +22,6 @@ from tests.kernels.cases import (
     assert_same,
     every_form,
     normal,
-    on_gpu_or_simulated,
 )
 
 
@@ -53,7 +50,12 @@ class AgainstXlaTest(parameterized.TestCase):
         quantizer = Quantizer(str(rng.choice(["int8", "uint2", "mxfp8"])), rounding="stochastic")
         x, key = normal(shape, seed=seed), jax.random.key(seed)
         run = lambda i: qscale.quantize(x, quantizer, axis=axes, key=key, implementation=i)
-        assert_same(run(KERNEL), run("xla"))
+        got, expected = run(KERNEL).unpack(), run("xla").unpack()
+        assert_same(got.scale, expected.scale)
+        # XLA may divide by way of a reciprocal, which can tip a value that is on a boundary.
+        gap = np.abs(np.asarray(got.levels, F32) - np.asarray(expected.levels, F32))
+        self.assertLessEqual(np.count_nonzero(gap), 2e-5 * gap.size)
+        self.assertLessEqual(gap.max(), 1)
 
     @parameterized.parameters(
         (Quantizer("int8", rounding="stochastic"), True),
@@ -72,17 +74,24 @@ class AgainstXlaTest(parameterized.TestCase):
         assert_same(run(KERNEL), run("xla"))
 
     @parameterized.parameters("rows", "columns", "column_blocks", "signs_packed", "row_blocks")
-    @unittest.skipUnless(compat.HAS_SIMULATOR, "needs jax 0.11")
-    def test_gpu_form_stays_in_bounds(self, name):
+    def test_tiles_stay_in_bounds(self, name):
+        # The interpreter moves a stray tile back inside its array, so no result would show it.
         quantizer, shape, axis, dtype = ARRAYS[name]
-        request = Request(as_quantizer(quantizer), (axis % len(shape),))
-        seed = make_seed(jax.random.key(0), "act") if request.quantizer.stochastic else None
-        x, uses = normal(shape, dtype), [results.Use(None, {}, seed, request)]
-        expected = jax.jit(results.reference)(x, uses)
-        wanted = jax.tree.map(lambda _: True, expected)
-        target = Target(interpret=False, partitioned=False, optional=False, wanted=wanted)
-        with on_gpu_or_simulated():
-            assert_same(jax.jit(lambda x: quantize.quantize(x, uses, target))(x), expected)
+        margins, read = [], Piece.read
+
+        def spy(piece, ref, axes):
+            if axes == FULL:
+                for start, size, whole in zip((piece.row, piece.vector), piece.shape, ref.shape):
+                    jax.debug.callback(margins.append, jnp.minimum(start, whole - size - start))
+            return read(piece, ref, axes)
+
+        options = dict(axis=axis, key=jax.random.key(0), implementation="interpret")
+        with mock.patch.object(Piece, "read", spy):
+            jax.jit(lambda x: qscale.quantize(x[0], quantizer, **options))(
+                normal((1, *shape), dtype)
+            )
+        jax.effects_barrier()
+        self.assertEqual(min(margins), 0)
 
 
 @parameterized.parameters("xla", KERNEL)
