@@ -35,8 +35,7 @@ class NnxHost(Host):
 
     def __init__(self, layer: Any) -> None:
         self.layer, self.path = layer, layer.quant_path
-        # `calibrate` sets this on a copy, to learn the shapes of the scales that it must make.
-        self.initializing = getattr(layer, "quant_initializing", False)
+        self.initializing = layer.quant_initializing
 
     def read(self, collection: str, name: str) -> Any:
         value = getattr(self.layer, name, None)

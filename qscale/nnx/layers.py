@@ -35,6 +35,9 @@ class QuantLayer(nnx.Module):
             and its index is folded into the random key.
     """
 
+    # `calibrate` sets this on a copy, to learn the shapes of the scales that it must make.
+    quant_initializing = False
+
     def __init__(
         self,
         *args: Any,

@@ -170,6 +170,12 @@ class KernelsTest(PackCase):
         y = run(model, pack(model, variables, X), X)
         np.testing.assert_array_equal(np.isnan(y), [[False, True]] * 4)
 
+    @parameterized.parameters(("binary", "popcnt"), ("w8a8", r"dot_general.*xi8>, .*xi8>"))
+    def test_a_packed_model_multiplies_its_codes(self, config, op):
+        model, x = quantize_model(nn.Dense(256), config), models.normal(8, 512)
+        packed = pack(model, init(model, x), x)
+        self.assertRegex(jax.jit(model.apply).lower(packed, x).as_text(), op)
+
     def test_keywords_choose_the_layers(self):
         model = quantize_model(models.Net(), "w8")
         self.packed(model, init(model, X), X, method="encode", count=2)
