@@ -30,12 +30,16 @@ def vary_like(values: T, *others: Any) -> T:
     return jax.tree.map(mark, values)
 
 
+def _meshes(values: Any) -> list[Any]:
+    own = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(values)]
+    return [*own, jax.sharding.get_abstract_mesh()]
+
+
 def is_partitioned(*values: Any) -> bool:
     """Whether XLA may be splitting any of these arrays over devices."""
-    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(values)]
     return any(
         size > 1 and kind != AxisType.Manual
-        for mesh in (*meshes, jax.sharding.get_abstract_mesh())
+        for mesh in _meshes(values)
         for size, kind in zip(mesh.axis_sizes, mesh.axis_types or ())
     )
 
@@ -57,8 +61,7 @@ def on_auto_axes(function: Callable[..., T], like: Callable[[], Any], *args: Any
     Packing reshapes arrays in ways that explicit sharding refuses to follow. The result is
     sharded as `like()` would be, which is traced only on such a mesh.
     """
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
-    mesh = next((m for m in meshes if m.explicit_axes), None)
+    mesh = next((mesh for mesh in _meshes(args) if mesh.explicit_axes), None)
     if mesh is None:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):

@@ -17,6 +17,7 @@ Patterns = str | Sequence[str]
 
 # Flax's own names (Dense_0, ScanDense_0), and those inside our blocks (dense_up).
 _DENSE_NAME = re.compile(r"dense(_|$)", re.IGNORECASE)
+_SCAN_NAME = re.compile(r"Scan[A-Z]\w*_\d+")  # What Flax calls an nn.scan that has no name.
 
 
 def _names(path: Any) -> tuple[str, ...]:
@@ -52,13 +53,14 @@ class _Rates:
         jax.tree.map_with_path(self.factor, params)
 
     def fan_in(self, names: tuple[str, ...], shape: tuple[int, ...]) -> int:
-        is_stacked = _covers(self.stacked or (), names)
+        is_stacked = _covers(self.stacked or (), names) or any(map(_SCAN_NAME.fullmatch, names))
         if len(shape) < 2 + is_stacked:
             what = "a stack of kernels" if is_stacked else "a kernel"
             raise ValueError(f"{'/'.join(names)} has shape {shape}: too few axes for {what}.")
         if len(shape) == 2 or any(map(_DENSE_NAME.search, names[-2:-1])):
             return shape[-2]
-        if self.stacked is None and shape[0] == self.depth and _covers(self.blocks, names):
+        unsaid = self.stacked is None and not is_stacked
+        if unsaid and shape[0] == self.depth and _covers(self.blocks, names):
             raise ValueError(
                 f"{'/'.join(names)} of shape {shape} may be {self.depth} kernels stacked by "
                 "nn.scan, or one convolution's. Give adamw the scanned modules as stacked=[...], "
@@ -111,7 +113,8 @@ def adamw(
         blocks: Those layers, as glob patterns over `/`-joined module paths. A pattern covers the
             modules below it, and one that matches nothing is an error.
         stacked: Patterns of the modules under `nn.scan`, whose kernels' first axis is no fan-in.
-            A module named like `Dense_0` or `dense_up` needs none, so neither do our blocks.
+            A module named like `Dense_0` or `dense_up` needs none, so neither do our blocks; nor
+            does a scan with the name that Flax gave it.
         b1: As in `optax.adamw`, as are `b2`, `eps`, `mu_dtype`, and `mask` for the weight decay.
     """
     if callable(learning_rate):

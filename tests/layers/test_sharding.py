@@ -154,6 +154,11 @@ class ShardedJitTest(parameterized.TestCase):
         with jax.set_mesh(mesh(AxisType.Explicit)):
             assert_close(jax.jit(function)(jax.device_put(x, P(None, "d"))), expected)
 
+    def test_out_sharding_holds_for_operands_that_are_on_no_mesh(self):
+        with jax.set_mesh(mesh(AxisType.Explicit)):
+            y = qscale.einsum("ij,jk", normal(4, 8), normal(8, 8), config="w8", out_sharding=P("d"))
+        self.assertEqual(y.sharding.shard_shape(y.shape), (1, 8))
+
     def test_a_fully_sharded_kernel_travels_as_codes(self):
         layer, variables, _, _ = set_up("w8a8g8")
         x = normal(8 * WIDTH, WIDTH)

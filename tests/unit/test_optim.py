@@ -77,6 +77,10 @@ class AdamWTest(parameterized.TestCase):
         got = jax.tree.leaves(step(unit.adamw(1.0, depth=4, blocks="*"), params)[0])
         assert_close([x.mean() for x in got], [1 / 8] * 3 + [1 / 16] + [1 / 8] * 2, 1e-4)
 
+    def test_a_scan_with_flaxs_own_name_is_a_stack(self):
+        params, factors = params_and_factors({"ScanLayer_0/up/kernel": ((4, 16, 2), 1 / 4)})
+        assert_close(step(unit.adamw(1.0), params)[0], factors, 1e-4)
+
     def test_stacked_tells_a_stack_from_a_convolution(self):
         model = {"layers/a/kernel": ((4, 16, 2), 1 / 8), "layers/b/kernel": ((4, 3, 3, 2), 1 / 6)}
         params, factors = params_and_factors(model)
