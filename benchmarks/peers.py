@@ -1,4 +1,4 @@
-"""The benchmarks' models under Qwix and AQT. A peer that does not import is left out, with a line."""
+"""The benchmarks' models under Qwix and AQT. A peer that does not import is left out."""
 
 import functools
 import importlib

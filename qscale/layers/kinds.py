@@ -72,8 +72,8 @@ def _promote(twin: Any, operands: Operands) -> tuple[Array, Array | QArray, Arra
 
 
 def _dense(twin: Any, operands: Operands, **options: Any) -> Array:
-    def hook(x: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
-        return dot_general(x, _as_promoted(operands.kernel, kernel), *args, **kwargs, **options)
+    def hook(x: Array, kernel: Array, numbers: Any, **kwargs: Any) -> Array:
+        return dot_general(x, _as_promoted(operands.kernel, kernel), numbers, **kwargs, **options)
 
     return _apply(twin.clone(dot_general=hook), *operands[:3])
 

@@ -15,7 +15,8 @@ from qscale.numerics.formats import Binary, Float, Format, Table
 from qscale.numerics.groups import Axes, canonical_axes
 from qscale.numerics.qarray import Coded, QArray
 from qscale.numerics.quantizer import Quantizer
-from qscale.ops.bilinear import Bilinear, Pass, Tensor
+from qscale.ops import roles
+from qscale.ops.bilinear import Bilinear, Pass, Target, Tensor
 from qscale.ops.config import Role
 from qscale.ops.dot import parse_einsum
 from qscale.ops.primitives import Conv, Dot, Einsum, channels_last
@@ -66,13 +67,11 @@ def _product(site: Site, output: tuple[int, ...]) -> Pass:
         summed = canonical_axes(getattr(twin, "axis", -1), len(x))
         batch = canonical_axes(getattr(twin, "batch_dims", ()), len(x))
         op = Dot(((summed, site.axes), (batch, batch)))
-    lhs, rhs, out = map(Tensor, (x, kernel, output), op.labels(x, kernel))
-    return Pass(op, lhs, rhs, out)
+    return Pass.forward(op, x, kernel, output)
 
 
 def _use(name: str, role: Role, x: Any, product: Pass, tensor: Tensor, axes: Axes) -> Use:
-    if isinstance(role, Quantizer) and isinstance(role.granularity, int):
-        axes = product.op.feature_axes(tensor, axes)
+    axes = roles.role_axes(role, product, tensor, axes)
     return Use(name, role, x if isinstance(x, QArray) else x.reshape(tensor.shape), axes)
 
 
@@ -112,24 +111,19 @@ def _key(site: Site) -> Array:
 def backward_uses(site: Site, cotangent: Array) -> Iterator[Use]:
     """The cotangent: once if it stays in float, else as each backward product quantizes it."""
     config = site.config
-    roles = {"lhs": config.grad_dx or config.grad, "rhs": config.grad_dw or config.grad}
-    if site.kind == "lookup" or not any(roles.values()):
+    if site.kind == "lookup" or not (config.grad or config.grad_dx or config.grad_dw):
         yield Use("grad", None, cotangent, ())
         return
     forward = _product(site, cotangent.shape)
     saved = {use.name: use for use in forward_uses(site, cotangent.shape)}
-    for target, name, other in (("lhs", "grad_dx", "weight"), ("rhs", "grad_dw", "act")):
-        product, role = forward.to(target), roles[target]  # type: ignore[arg-type]
+    others: dict[Target, str] = {"lhs": "weight", "rhs": "act"}
+    for target, other in others.items():
+        product, (name, role) = forward.to(target), roles.cotangent_role(config, target)
         axes = product.out.axes_missing_from(product.result)
-        use = _use(name, role, cotangent, product, product.out, axes)
         operand = saved.get(f"{other}_bwd", saved[other])
         noisy = isinstance(operand.role, Quantizer) and operand.role.noise
-        if isinstance(role, Quantizer) and role.rule.measured and not noisy:
-            coded = _coded(site, operand)
-            step = None if coded is None else coded.step
-            if step is not None and product.b.carry(step, product.result) is None:
-                use = use._replace(fold=product.b.carry(step, product.out))
-        yield use
+        fold = roles.fold(product, None if noisy else _coded(site, operand), role)
+        yield _use(name, role, cotangent, product, product.out, axes)._replace(fold=fold)
 
 
 def _smallest_level(format: Format) -> float:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from qscale.numerics.groups import Axes
 from qscale.ops.sharding import vary_like
 
+Shape = tuple[int, ...]
 Labels = tuple[Hashable, ...]
 Target = Literal["out", "lhs", "rhs"]
 
@@ -20,7 +21,7 @@ Target = Literal["out", "lhs", "rhs"]
 class Tensor(NamedTuple):
     """An operand or the result. As in an einsum, axes that share an index share a label."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     labels: Labels
 
     def axes_missing_from(self, other: "Tensor") -> Axes:
@@ -50,7 +51,7 @@ class Bilinear(abc.ABC):
         """The float product. `out_dtype` replaces the function's `preferred_element_type`."""
 
     @abc.abstractmethod
-    def labels(self, lhs: tuple[int, ...], rhs: tuple[int, ...]) -> tuple[Labels, Labels, Labels]:
+    def labels(self, lhs: Shape, rhs: Shape) -> tuple[Labels, Labels, Labels]:
         """The labels of both operands and of the result, given the operands' shapes."""
 
     def row_axes(self, lhs: Tensor, out: Tensor) -> Axes:
@@ -78,6 +79,12 @@ class Pass:
     rhs: Tensor
     out: Tensor
     target: Target = "out"
+
+    @classmethod
+    def forward(cls, op: Bilinear, lhs: Shape, rhs: Shape, out: Shape) -> "Pass":
+        """The forward product, given the three shapes."""
+        left, right, result = map(Tensor, (lhs, rhs, out), op.labels(lhs, rhs))
+        return cls(op, left, right, result)
 
     def to(self, target: Target) -> "Pass":
         """Another product of the same function."""

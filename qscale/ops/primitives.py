@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qscale.numerics.groups import Axes
-from qscale.ops.bilinear import Bilinear, Labels, Tensor
-
-Shape = tuple[int, ...]
+from qscale.ops.bilinear import Bilinear, Labels, Shape, Tensor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

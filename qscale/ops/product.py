@@ -20,7 +20,7 @@ from qscale.numerics.groups import Axes
 from qscale.numerics.qarray import Coded, QArray
 from qscale.numerics.quantizer import Quantizer
 from qscale.numerics.scales import State
-from qscale.ops import backend
+from qscale.ops import backend, roles
 from qscale.ops.arithmetic import Operand, contract
 from qscale.ops.bilinear import Bilinear, Pass, Target, Tensor
 from qscale.ops.config import ConfigLike, QuantConfig, Role, as_config
@@ -69,12 +69,6 @@ class _Side(NamedTuple):
     original: Array | None  # What `act_bwd` or `weight_bwd` quantizes.
 
 
-def _request(role: Quantizer, plan: _Plan, tensor: Tensor, axes: Axes, **options: bool) -> Request:
-    if isinstance(role.granularity, int):
-        axes = plan.forward.op.feature_axes(tensor, axes)
-    return Request(role, axes, **options)
-
-
 def _apply_function(function: Any, x: Array, name: str) -> Array:
     y = function(x)
     if jnp.shape(y) != x.shape:
@@ -91,7 +85,8 @@ def _apply_role(
         return x if role is None else _apply_function(role, x, name), None
     if role.element.bits == 32 and not role.noise and x.dtype.itemsize <= 4:
         return x, None
-    arguments = x, state, key, _request(role, plan, tensor, axes), plan.implementation, name
+    request = Request(role, roles.role_axes(role, plan.forward, tensor, axes))
+    arguments = x, state, key, request, plan.implementation, name
     return (fake_quantize_operand(*arguments), None) if role.noise else encode_operand(*arguments)
 
 
@@ -126,14 +121,9 @@ def _refuse_second_order(primals: Any, tangents: Any) -> Any:
     )
 
 
-def _cotangent_role(config: QuantConfig, target: Target) -> tuple[str, Role]:
-    name = "grad_dx" if target == "lhs" else "grad_dw"
-    return name, getattr(config, name) or config.grad
-
-
 def _save(target: Target, carrier: Any, side: _Side, key: Any, plan: _Plan) -> QArray | Operand:
     """What the backward product that gives `target` reads of the other operand."""
-    name, role = _cotangent_role(plan.config, target)
+    name, role = roles.cotangent_role(plan.config, target)
     if isinstance(role, Quantizer) and role.random:
         require_key(key, role, name)  # Here, where the user's own call is still on the stack.
     value, coded = carrier, side.coded
@@ -156,17 +146,6 @@ def _multiply_forward(
     return out, (saved, mask, key)
 
 
-def _fold(product: Pass, operand: Operand, role: Role) -> tuple[Operand, Array | None]:
-    """Moves an operand's scale to the cotangent, if that lets the product run on codes."""
-    if not (isinstance(role, Quantizer) and role.rule.measured and isinstance(operand, Coded)):
-        return operand, None
-    step = operand.step
-    if step is None or product.b.carry(step, product.result) is not None:
-        return operand, None
-    fold = product.b.carry(step, product.out)
-    return (operand, None) if fold is None else (operand.unscaled(), fold)
-
-
 def _quantize_cotangent(
     cotangent: Array, folds: dict[Target, Array | None], key: Any, plan: _Plan
 ) -> dict[Target, Operand]:
@@ -174,14 +153,16 @@ def _quantize_cotangent(
     result: dict[Target, Operand] = {}
     uses = {}
     for target, fold in folds.items():
-        (name, role), product = _cotangent_role(plan.config, target), plan.forward.to(target)
+        (name, role), product = roles.cotangent_role(plan.config, target), plan.forward.to(target)
         if not isinstance(role, Quantizer):
             result[target] = cotangent if role is None else _apply_function(role, cotangent, name)
         elif role.element.bits == 32 and not role.noise:
             result[target] = cotangent
         else:
             axes = product.out.axes_missing_from(product.result)
-            request = _request(role, plan, product.out, axes, cotangent=True)
+            request = Request(
+                role, roles.role_axes(role, product, product.out, axes), cotangent=True
+            )
             uses[target] = fold, rounding_seed(key, role, name), request
     source = lax.stop_gradient(cotangent)
     encoded = backend.encode_cotangent(source, list(uses.values()), plan.implementation)
@@ -202,8 +183,9 @@ def _multiply_backward(plan: _Plan, residuals: Any, cotangent: Array) -> tuple[A
     for target, operand in saved.items():
         operand = operand.unpack() if isinstance(operand, QArray) else operand
         operand = _masked(operand, mask if target == "lhs" else None)
-        role = _cotangent_role(plan.config, target)[1]
-        operands[target], folds[target] = _fold(plan.forward.to(target), operand, role)
+        role = roles.cotangent_role(plan.config, target)[1]
+        folds[target] = roles.fold(plan.forward.to(target), operand, role)
+        operands[target] = operand if folds[target] is None else operand.unscaled()
     gradients = {
         target: contract(
             plan.forward.to(target),
@@ -260,8 +242,9 @@ def _product(
     lhs, rhs = lhs.astype(dtype), rhs if isinstance(rhs, QArray) else rhs.astype(dtype)
     shapes, free = (lhs.shape, rhs.shape), op.abstractly()
     out = jax.eval_shape(free, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
-    tensors = map(Tensor, (*shapes, out.shape), op.labels(*shapes))
-    plan = _Plan(Pass(free, *tensors), config, implementation, factors, dtype, out.dtype)
+    plan = _Plan(
+        Pass.forward(free, *shapes, out.shape), config, implementation, factors, dtype, out.dtype
+    )
     like = lambda: op(lhs, rhs.dequantize().astype(dtype) if isinstance(rhs, QArray) else rhs)
     run = functools.partial(_quantize_and_multiply, plan)
     return on_auto_axes(run, like, lhs, rhs, mask, scales, key)

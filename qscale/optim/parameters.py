@@ -96,8 +96,8 @@ def size_penalty(
 
     Budgets are in bytes, and each bounds the field of `model_size` that has its name.
     """
-    budgets = dict(zip(Size._fields, (weights, activations, largest_activation)))
-    budgets = {name: budget for name, budget in budgets.items() if budget is not None}
+    given = zip(Size._fields, (weights, activations, largest_activation))
+    budgets = {name: budget for name, budget in given if budget is not None}
     if not budgets:
         raise ValueError(f"size_penalty needs a budget in bytes: any of {', '.join(Size._fields)}.")
     size, total = model_size(model, variables, *inputs, **keywords), jnp.float32(0)

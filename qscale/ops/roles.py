@@ -1,0 +1,35 @@
+"""How a config's roles meet the three products: which applies, along what, after which fold."""
+
+from jax import Array
+
+from qscale.numerics.groups import Axes
+from qscale.numerics.qarray import Coded
+from qscale.numerics.quantizer import Quantizer
+from qscale.ops.bilinear import Pass, Target, Tensor
+from qscale.ops.config import QuantConfig, Role
+
+
+def cotangent_role(config: QuantConfig, target: Target) -> tuple[str, Role]:
+    """The name and role of the cotangent, in the backward product that gives `target`."""
+    name = "grad_dx" if target == "lhs" else "grad_dw"
+    return name, getattr(config, name) or config.grad
+
+
+def role_axes(role: Role, product: Pass, tensor: Tensor, contracted: Axes) -> Axes:
+    """The axes to quantize `tensor` along: the `contracted` ones, or for blocks its features."""
+    in_blocks = isinstance(role, Quantizer) and isinstance(role.granularity, int)
+    return product.op.feature_axes(tensor, contracted) if in_blocks else contracted
+
+
+def fold(product: Pass, operand: Coded | Array | None, role: Role) -> Array | None:
+    """A saved operand's scale, laid along the cotangent, if it is to move there.
+
+    It moves where the cotangent's scale is measured and it cannot be applied to the result, since
+    only then can the backward product run on codes.
+    """
+    if not (isinstance(role, Quantizer) and role.rule.measured and isinstance(operand, Coded)):
+        return None
+    step = operand.step
+    if step is None or product.b.carry(step, product.result) is not None:
+        return None
+    return product.b.carry(step, product.out)
