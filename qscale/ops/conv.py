@@ -1,7 +1,6 @@
 """`conv_general_dilated`."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,9 +79,10 @@ def conv_general_dilated(
         out_sharding=out_sharding,
     )
     rhs, kept = mask_kernel(rhs, mask)
-    options: dict[str, Any] = dict(key=key, implementation=implementation, scales=scales)
-    convolve = functools.partial(product, factors=factors, mask=kept, **options)
-    y = convolve(op, lhs, rhs, config=config)
+    options: dict[str, Any] = dict(
+        key=key, implementation=implementation, scales=scales, factors=factors, mask=kept
+    )
+    y = product(op, lhs, rhs, config=config, **options)
     if not config.pad_value:
         return y
     # The constant's share is a product of its own, so the input keeps its codes and fast paths.
@@ -90,7 +90,7 @@ def conv_general_dilated(
         op, padding=((0, 0),) * len(ones), lhs_dilation=ones, out_sharding=None
     )
     border = _border(op, lhs.shape, config.pad_value, jnp.promote_types(lhs.dtype, rhs.dtype))
-    return y + convolve(unpadded, border, rhs, config={"weight": config.weight})
+    return y + product(unpadded, border, rhs, config={"weight": config.weight}, **options)
 
 
 def mask_kernel(kernel: Array | QArray, mask: ArrayLike | None) -> tuple[Any, Array | None]:

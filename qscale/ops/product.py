@@ -185,7 +185,9 @@ def _multiply_backward(plan: _Plan, residuals: Any, cotangent: Array) -> tuple[A
         operand = _masked(operand, mask if target == "lhs" else None)
         role = roles.cotangent_role(plan.config, target)[1]
         folds[target] = roles.fold(plan.forward.to(target), operand, role)
-        operands[target] = operand if folds[target] is None else operand.unscaled()
+        if isinstance(operand, Coded) and folds[target] is not None:
+            operand = operand.unscaled()
+        operands[target] = operand
     gradients = {
         target: contract(
             plan.forward.to(target),

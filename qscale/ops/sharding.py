@@ -45,7 +45,7 @@ def is_partitioned(*values: Any) -> bool:
 
 
 def in_whole_parts(x: Array, axes: tuple[int, ...], multiple: int) -> Array:
-    """Gathers `axes` if explicit sharding splits them, flattened, into other than such multiples."""
+    """Gathers `axes` if explicit sharding splits their row into other than such multiples."""
     sharding = jax.typeof(x).sharding
     split = [axis for axis in axes if sharding.spec[axis]]
     part = math.prod(sharding.shard_shape(x.shape)[axis] for axis in axes) if split else 0
