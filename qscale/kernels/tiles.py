@@ -87,7 +87,7 @@ class Piece:
         """Stores the piece's share of an output. With `COLUMN`, each row of tiles has its own."""
         if axes == COLUMN:
             ref = ref.at[divide(self.row, self.shape[0])[0]]
-        if axes == FULL:
+        if axes == FULL and not self.interpret:
             ref = ref.reshape(self.tiling.padded)
         window, value = self._window(ref, axes), value.astype(ref.dtype)
         if axes == ROW and self.shape[0] == 1:
@@ -197,7 +197,8 @@ def map_tiles(
 
     def array(out: Output) -> jax.ShapeDtypeStruct:
         sizes = [tiling.padded[a] for a in out.axes]
-        if out.axes == FULL:  # Given a reshape to undo, XLA transposes codes there and back.
+        # Given a reshape to undo, XLA's GPU backend transposes codes there and back.
+        if out.axes == FULL and not interpret:
             sizes = [rows, math.prod(sizes[1:])]
         return jax.ShapeDtypeStruct([down, *sizes] if out.axes == COLUMN else sizes, out.dtype)
 
