@@ -100,8 +100,10 @@ def make_optimizer(labels: Any, steps: int) -> optax.GradientTransformation:
         binary = qscale.optim.bop(1e-6, optax.cosine_decay_schedule(3e-3, steps))
     # Steps differ a hundredfold between layers, so each moves by a share of its own size.
     relative = optax.stateless_with_tree_map(lambda update, scale: update * jnp.abs(scale))
-    # Momentum would carry the widths on, past a size budget.
-    scale = optax.chain(optax.adam(schedule(0.03 if FLAGS.size_budget else 0.01), b1=0), relative)
+    # To meet a budget a step may have to grow a hundredfold, however short the run.
+    rate = float(np.clip(30 / steps, 0.03, 0.3)) if FLAGS.size_budget else 0.01
+    # A short memory, since the size penalty's gradient fades and turns as the budget nears.
+    scale = optax.chain(optax.adam(schedule(rate), b1=0, b2=0.9), relative)
     transforms = {"float": adam, "quantized": adam, "binary": binary, "scale": scale}
     return optax.partition(transforms, labels)
 
@@ -118,7 +120,7 @@ def make_step(model: ConvNet, optimizer: optax.GradientTransformation) -> Callab
             )
             loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
             if FLAGS.size_budget and not model.config.empty:
-                budget = dict(weights=FLAGS.size_budget, strength=30.0)
+                budget = dict(weights=FLAGS.size_budget, strength=10.0, fill=True)
                 loss += qscale.optim.size_penalty(model, current, images, **budget)
             return loss, changed
 

@@ -52,7 +52,7 @@ def calibrate(
 ) -> Any:
     """Makes the stored scales of a model, learned ones too, and sets them from the data.
 
-    An `Ema` range covers all the batches, and a learned scale starts at its mean over them. Scales
+    A range starts out covering all the batches, and an `Lsq` step at its mean over them. Scales
     that exist already are replaced, and all other variables stay as they are.
 
     Args:

@@ -198,9 +198,13 @@ class StepAndRange(LearnedRule):
         return {"step": round_to_integer(scaled) - scaled, "range": beyond}
 
     def bits(self, state: State, grid: Grid) -> Array:
-        """The width that a stored state needs, with straight-through gradients."""
+        """The width that a stored state needs, with a straight-through gradient for the step.
+
+        The range gets none. Values beyond it stop learning, so a penalty that shrank it would
+        freeze most of a kernel.
+        """
         state, signed = self.constrain(state, grid), grid.low < 0
-        ratio = state["range"] / state["step"]
+        ratio = lax.stop_gradient(state["range"]) / state["step"]
         high = jnp.asarray(lax.stop_gradient(self.bounds(state, grid)[1]))
         smooth = jnp.log2(with_value(ratio, high) + 1)
         whole = 32 - lax.clz(high.astype(jnp.int32))

@@ -90,11 +90,13 @@ def size_penalty(
     activations: float | None = None,
     largest_activation: float | None = None,
     strength: float = 1.0,
+    fill: bool = False,
     **keywords: Any,
 ) -> Array:
     """strength * Σ max(size / budget - 1, 0)², over the budgets given. Add it to the loss.
 
-    Budgets are in bytes, and each bounds the field of `model_size` that has its name.
+    Budgets are in bytes, and each bounds the field of `model_size` that has its name. With
+    `fill`, a size under its budget is penalized too, so that training spends all of it.
     """
     given = zip(Size._fields, (weights, activations, largest_activation))
     budgets = {name: budget for name, budget in given if budget is not None}
@@ -103,5 +105,6 @@ def size_penalty(
     size, total = model_size(model, variables, *inputs, **keywords), jnp.float32(0)
     for name, budget in budgets.items():
         require_positive(f"The budget for {name}", budget)
-        total += (jnp.maximum(getattr(size, name) - budget, 0) / budget) ** 2
+        excess = getattr(size, name) - budget
+        total += ((excess if fill else jnp.maximum(excess, 0)) / budget) ** 2
     return strength * total

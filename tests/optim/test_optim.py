@@ -101,6 +101,7 @@ class ParameterTest(parameterized.TestCase):
         self.assertEqual(
             optim.size_penalty(*arguments, weights=264, largest_activation=4, strength=2), 20
         )
+        self.assertEqual(optim.size_penalty(*arguments, weights=1056, fill=True), 0.25)
         with self.assertRaisesRegex(ValueError, "budget"):
             optim.size_penalty(*arguments)
 
