@@ -5,7 +5,6 @@ from types import ModuleType
 
 from qscale import functions, optim, unit
 from qscale.functions import relu, sign, ste_sign
-from qscale.layers.checkpoint import checkpoint
 from qscale.layers.linen import (
     QuantConv,
     QuantConvTranspose,
@@ -15,6 +14,7 @@ from qscale.layers.linen import (
     QuantEmbed,
 )
 from qscale.model.calibrate import calibrate
+from qscale.model.checkpoint import checkpoint
 from qscale.model.files import load, save
 from qscale.model.pack import pack
 from qscale.model.quantize import quantize_model

@@ -87,9 +87,10 @@ def _calibrate(host: Host, role: str, quantizer: Quantizer, new: State, size: in
         if seen is not None:
             old: Any = host.read(rule.collection, f"{role}_{name}")
             if rule.pools_by_max(quantizer.grid):
-                state[name] = jnp.maximum(old, value)
+                pooled = jnp.maximum(old, value)
             else:
-                state[name] = old + (value - old) * (size / jnp.maximum(seen + size, 1))
+                pooled = old + (value - old) * (size / jnp.maximum(seen + size, 1))
+            state[name] = rule.unless_diverged(old, value, pooled)
         host.write(rule.collection, f"{role}_{name}", state[name])
     host.write(COLLECTION, role + TALLY, jnp.float32(size) + (0 if seen is None else seen))
     return state

@@ -39,16 +39,16 @@ def _write_atomically(path: pathlib.Path, tensors: Any, metadata: dict[str, str]
         new.replace(path)
 
 
-def save(path: str | os.PathLike[str], variables: Any) -> None:
+def save(path: str | os.PathLike[str], packed: Any) -> None:
     """Writes variables, packed or not, to a safetensors file.
 
     The file appears whole or not at all: after a failure, one that was there is unchanged.
 
     Args:
         path: The file.
-        variables: Linen variables, or an NNX model or `nnx.State`.
+        packed: Linen variables, or an NNX model or `nnx.State`.
     """
-    target = pathlib.Path(path).resolve()
+    target, variables = pathlib.Path(path).resolve(), packed
     if from_nnx(variables, "Module", "State"):
         from qscale.model.nnx import values
 

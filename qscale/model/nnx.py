@@ -55,6 +55,8 @@ def quantize_nnx(model: Any, rules: Rules, rngs: Any) -> Any:
     model = nnx.clone(model)
     rules.check(path[:-1] for path, _ in nnx.to_flat_state(nnx.state(model, nnx.Param)))
     seed = jax.random.key(0) if rngs is None else rngs[COLLECTION]()
+    modules = (module for _, module in nnx.iter_graph(model) if isinstance(module, nnx.Module))
+    modes = {getattr(m, n, None) for m in modules for n in ("use_running_average", "deterministic")}
     for path, layer in _layers(model):
         own = layer.quant_options if isinstance(layer, QuantLayer) else FLOAT
         options = rules.options(path, own, table=isinstance(layer, nnx.Embed))
@@ -65,6 +67,8 @@ def quantize_nnx(model: Any, rules: Rules, rngs: Any) -> Any:
         convert.convert(layer)
         key = _layer_key(seed, path, convert.stack_shape(layer)) if options.config.random else None
         layer.set_quantization(options, key, _names(path))
+        if modes - {None} == {True}:  # The model has had `eval()`.
+            layer.use_running_average = True
     return model
 
 

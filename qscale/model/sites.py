@@ -124,6 +124,8 @@ def find_sites(model: nn.Module, variables: Any, *inputs: Any, **keywords: Any) 
 
     The body of an `nn.scan` or `nn.vmap` shows once, with one layer's shapes.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"This takes a Linen module and its variables, got {type(model).__name__}.")
     calls = trace(make_program(model, (variables, *inputs), keywords), float_layers=False).calls
     params = traverse_util.flatten_dict(variables.get("params", {}))
     return [site for site, *_ in calls if (*site.path, site.parameter) in params]

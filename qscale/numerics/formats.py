@@ -166,7 +166,7 @@ class Float(Format):
     def step_exponent(self, v: Array) -> Array:
         """log₂ of the distance between the levels around `v`."""
         lowest = max(self.min_exponent - self.mantissa, -126)
-        return jnp.maximum(exponent(v) - self.mantissa, lowest)
+        return jnp.clip(exponent(v) - self.mantissa, lowest, 126)  # 2⁻¹²⁷ is not normal.
 
     def round(self, v: Array, u: Array | None = None) -> Array:
         # Not a cast and back: XLA may delete such a pair, and a cast cannot be stochastic.
@@ -203,10 +203,7 @@ class Table(Format):
         result = jnp.full(v.shape, choices[0])
         pairs = itertools.pairwise(np.array(self.levels, np.float32))
         for (below, above), choice in zip(pairs, choices[1:]):
-            if u is None:
-                passed = v > (below + above) / 2
-            else:
-                passed = v - below > (above - below) * u
+            passed = v > (below + above) / 2 if u is None else v - below > (above - below) * u
             result = jnp.where(passed, choice, result)
         return result
 

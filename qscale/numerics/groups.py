@@ -16,6 +16,10 @@ T = TypeVar("T")
 
 def canonical_axes(axis: int | Sequence[int], ndim: int) -> Axes:
     """Sorted, non-negative axes. A scalar counts as a row of one."""
+    if axis is None:
+        raise TypeError(
+            "axis is an int or a tuple, not None. For one scale, use granularity='tensor'."
+        )
     if ndim == 0 and axis in (0, -1):
         return ()
     return tuple(sorted(normalize_axis_tuple(axis, ndim, "axis")))  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import serialization
 from jax import Array
 
 from qscale.numerics import packing
@@ -90,6 +91,11 @@ class QArray:
     def unpack(self) -> "Coded":
         """The levels and scales, ready to compute with."""
         format, groups = self.format, self.groups
+        if self.codes.dtype not in ((format.native,) if format.native else (jnp.uint8, jnp.uint32)):
+            raise TypeError(
+                f"The codes of {self} have been cast to {self.codes.dtype}. To cast packed "
+                "variables, skip the kernels: is_leaf=lambda x: isinstance(x, qscale.QArray)."
+            )
         if format.native:
             flat = jnp.moveaxis(self.codes, -1, groups.position)
         else:
@@ -117,6 +123,14 @@ class QArray:
 
     def __repr__(self) -> str:
         return f"QArray({self.format.name}, shape={self.shape}, dtype={jnp.dtype(self.dtype)})"
+
+
+_LEAVES = "codes", "scale", "zero_point", "tensor_scale"
+serialization.register_serialization_state(
+    QArray,
+    lambda packed: {name: getattr(packed, name) for name in _LEAVES},
+    lambda packed, state: dataclasses.replace(packed, **state),
+)
 
 
 @jax.tree_util.register_dataclass

@@ -30,6 +30,10 @@ class StoredRule(ScaleRule):
         """Whether measurements of several batches or devices pool by maximum, or else by mean."""
         return True
 
+    def unless_diverged(self, old: Array, new: Array, pooled: Array) -> Array:
+        """`pooled`, or the finite one of the two. A bad batch must not spoil a scale for good."""
+        return jnp.where(jnp.isfinite(new), jnp.where(jnp.isfinite(old), pooled, new), old)
+
     def constrain(self, state: State, grid: Grid) -> State:
         """The state as it is used. An optimizer may have driven the stored one anywhere."""
         return state
@@ -65,8 +69,13 @@ class Ema(StoredRule):
         return default_rule(grid.format).scale(state, grid)
 
     def update(self, old: Array, new: Array) -> Array:
-        """One step of the mean. A batch that diverged, which a loss scaler skips, leaves it."""
-        return jnp.where(jnp.isfinite(new), self.decay * old + (1 - self.decay) * new, old)
+        """One step of the mean."""
+        return self.unless_diverged(old, new, self.decay * old + (1 - self.decay) * new)
+
+
+def _or_guess(size: Array) -> Array:
+    """A start for a group of zeros, such as a zero-initialized kernel. At 0 it could not learn."""
+    return jnp.where(size == 0, 2.0**-5, size)
 
 
 def positive(value: Array) -> Array:
@@ -104,7 +113,7 @@ class Lsq(LearnedRule):
         return False
 
     def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
-        return {"step": reductions.power_mean(x, axes, 1) * (2 / math.sqrt(grid.high))}
+        return {"step": _or_guess(reductions.power_mean(x, axes, 1)) * (2 / math.sqrt(grid.high))}
 
     def scale(self, state: State, grid: Grid) -> Scale:
         return Scale(state["step"])
@@ -129,7 +138,7 @@ class Pact(LearnedRule):
         return ("clip",)
 
     def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
-        return {"clip": reductions.extent(x, axes)[1]}
+        return {"clip": _or_guess(reductions.extent(x, axes)[1])}
 
     def scale(self, state: State, grid: Grid) -> Scale:
         return Scale(jnp.maximum(state["clip"] / grid.high, TINY))
@@ -168,7 +177,7 @@ class StepAndRange(LearnedRule):
         return ("step", "range")
 
     def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
-        largest = reductions.absmax(x, axes)
+        largest = _or_guess(reductions.absmax(x, axes))
         return {"step": largest / grid.high, "range": largest}
 
     def constrain(self, state: State, grid: Grid) -> State:

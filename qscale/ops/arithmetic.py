@@ -85,7 +85,8 @@ def _method(
 ) -> Method:
     """The one place that chooses. Scales that could move to the result are gone from a and b."""
     length = math.prod(a.shape[i] for i in product.a.axes_missing_from(product.result))
-    if not isinstance(b, Coded) or 0 in (*a.shape, *b.shape, *product.out.shape):
+    sizes = (*a.shape, *b.shape, *product.out.shape)
+    if not isinstance(b, Coded) or 0 in sizes or not backend.is_known(length):
         return floats
     # XLA would gather a sharded kernel to loop over it.
     loops = cpu and product.target == "out" and not is_partitioned(a, b)
@@ -94,8 +95,8 @@ def _method(
         return xnor.multiply
     if not product.is_dot or length > _LONGEST_INT8_SUM:
         return floats
-    few_rows = math.prod(a.shape) <= 64 * length and math.prod(b.shape) >= 2**19
-    if loops and few_rows and streaming.applies(product, b):
+    few_rows = backend.is_known(*sizes) and math.prod(a.shape) <= 64 * length
+    if loops and few_rows and math.prod(b.shape) >= 2**19 and streaming.applies(product, b):
         return streaming.multiply
     dtypes = {x.levels.dtype.type for x in (a, b) if bare and isinstance(x, Coded)}
     if dtypes == {np.int8} and (cpu or length >= _SHORTEST_GPU_INT8_SUM):

@@ -44,15 +44,20 @@ def kernels_available() -> bool:
     return (gpu_generation() or 0) >= HOPPER
 
 
-def _may_use_kernel(implementation: str, large: bool) -> bool:
+def is_known(*sizes: Any) -> bool:
+    """Whether these are numbers, and not the symbolic sizes of `jax.export`."""
+    return not any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def _may_use_kernel(implementation: str, work: Any, least: int) -> bool:
     if implementation == "auto":
-        return large and gpu_generation() == HOPPER
+        return is_known(work) and work >= least and gpu_generation() == HOPPER
     return implementation != "xla"
 
 
 def _may_quantize(x: Array, requests: list[Request], implementation: str) -> bool:
-    rounds = x.size and any(request.quantizer.element.bits < 32 for request in requests)
-    return bool(rounds) and _may_use_kernel(implementation, x.size >= _FEWEST_ELEMENTS)
+    rounds = x.size != 0 and any(request.quantizer.element.bits < 32 for request in requests)
+    return rounds and _may_use_kernel(implementation, x.size, _FEWEST_ELEMENTS)
 
 
 def _quantize_kernel(target: Target, x: Array, uses: list[Use]) -> list[Result] | None:
@@ -125,9 +130,9 @@ def pointwise(function: Callable[[Array], Array], x: Array, implementation: str)
 def may_fuse_product(product: Pass, implementation: str) -> bool:
     """Whether `scaled_product` may have a kernel for a `dot` of 8-bit levels."""
     a, b, result = (set(tensor.labels) for tensor in (product.a, product.b, product.result))
-    work = math.sqrt(math.prod(product.a.shape + product.b.shape + product.result.shape))
+    work_squared = math.prod(product.a.shape + product.b.shape + product.result.shape)
     plain = not a & b & result and implementation != "interpret"
-    return plain and _may_use_kernel(implementation, work >= _FEWEST_MULTIPLY_ADDS)
+    return plain and _may_use_kernel(implementation, work_squared, _FEWEST_MULTIPLY_ADDS**2)
 
 
 def _as_matrix(x: Array, tensor: Tensor, rows: list[Any], columns: list[Any]) -> Array:

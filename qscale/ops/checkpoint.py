@@ -76,11 +76,9 @@ def checkpoint_quantizer(quantizer: Quantizer | str) -> Quantizer:
     return quantizer
 
 
-def checkpoint(function: Callable[..., Any], quantizer: Quantizer | str) -> Callable[..., Any]:
+def checkpoint(function: Callable[..., Any], quantizer: Quantizer) -> Callable[..., Any]:
     """Like `jax.checkpoint`, but the float arrays in the first argument are kept as codes."""
-    quantizer = checkpoint_quantizer(quantizer)
 
-    @functools.wraps(function)
     def checkpointed(first: Any, /, *args: Any, **kwargs: Any) -> Any:
         # All else is closed over: flags stay Python values, and arrays become the constants.
         trace = jax.make_jaxpr(lambda first: function(first, *args, **kwargs), return_shape=True)

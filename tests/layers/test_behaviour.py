@@ -129,6 +129,21 @@ class StoredScaleTest(parameterized.TestCase):
         variables = self.calibrated(layer, x, x / 3)
         assert_close(layer.apply(variables, x), x @ variables["params"]["kernel"])
 
+    @parameterized.parameters(0, 1)
+    def test_calibrate_skips_a_diverged_batch(self, place):
+        batches = [jnp.array([[1.0, -4]])]
+        batches.insert(place, jnp.array([[1.0, np.nan]]))
+        self.assertEqual(
+            self.calibrated(QuantDense(2, config=EMA), *batches)["quant"], {"act_range": 4}
+        )
+
+    @parameterized.parameters(qscale.Lsq(), qscale.StepAndRange())
+    def test_a_kernel_that_starts_at_zero_can_leave_it(self, rule):
+        config, x = {"weight": Quantizer("int8", scale=rule)}, jnp.ones((1, 2))
+        layer = QuantDense(1, config=config, kernel_init=nn.initializers.zeros)
+        params = self.calibrated(layer, x)["params"] | {"kernel": jnp.full((2, 1), 0.02)}
+        np.testing.assert_allclose(layer.apply({"params": params}, x), 0.04, rtol=0.2)
+
     def test_ema_changes_only_when_mutable_and_skips_a_diverged_batch(self):
         layer, x = QuantDense(2, config=EMA), jnp.array([[1.0, -4]])
         variables = self.calibrated(layer, x)

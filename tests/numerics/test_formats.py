@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+from flax import serialization
 
 import qscale
 from qscale import Quantizer
@@ -162,6 +163,14 @@ class EdgeTest(parameterized.TestCase):
 
     def test_nvfp4_takes_four_and_a_half_bits_and_one_float(self):
         self.assertEqual(qscale.quantize(normal(4, 128), "nvfp4").nbytes, 512 * 4.5 / 8 + 4)
+
+    def test_flax_serializes_a_packed_array_and_a_cast_one_is_refused(self):
+        packed, other = (qscale.quantize(normal(3, 40, seed=i), "uint4") for i in range(2))
+        reference.assert_equal(
+            serialization.from_bytes(other, serialization.to_bytes(packed)), packed
+        )
+        with self.assertRaisesRegex(TypeError, "cast to bfloat16"):
+            jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), packed).dequantize()
 
     def test_a_stack_of_packed_arrays_keeps_one_arrays_shape(self):
         x = normal(3, 40, 5)

@@ -69,7 +69,20 @@ class CheckpointTest(parameterized.TestCase):
         )
         assert_close(run(qscale.checkpoint(Layer, "int16")), run(Layer), 1e-3)
 
+    def test_method(self):
+        class Decorated(nn.Module):
+            @qscale.checkpoint
+            @nn.compact
+            def __call__(self, x, _):
+                return jnp.tanh(nn.Dense(12)(x)), None
+
+        variables = Decorated().init(jax.random.key(0), self.x, None)
+        grads = lambda layer, x: value_and_grads(lambda v: layer.apply(v, x, None)[0], variables)[1]
+        assert_close(grads(Decorated(), self.x), grads(Layer(), fake_quantize(self.x, "int8")))
+
     def test_refusals(self):
+        with self.assertRaisesRegex(TypeError, "not the variables"):
+            qscale.checkpoint(Layer().apply)({"params": {}}, self.x, None)
         with self.assertRaisesRegex(TypeError, "class"):
             qscale.checkpoint(Layer())
         with self.assertRaisesRegex(ValueError, "random key"):

@@ -215,6 +215,16 @@ class PromiseTest(parameterized.TestCase):
         np.testing.assert_array_equal(np.isfinite(dx).sum(1), [4, 0, 4])
         np.testing.assert_array_equal(np.isfinite(dw).sum(0), [4, 4, 0, 4, 4])
 
+    @parameterized.parameters("w8", "w8a8", "w4a4", "fp8", "nvfp4", "binary")
+    def test_export_takes_a_symbolic_batch(self, name):
+        def model(x):
+            x = qscale.relu(convolve(name)(x, normal(3, 3, 32, 4)))
+            return matmul(name)(x.reshape(x.shape[0], 64), normal(64, 5))
+
+        shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4, 4, 32"), "f")
+        exported, x = jax.export.export(jax.jit(model))(shape), normal(3, 4, 4, 32)
+        assert_close(exported.call(x), jax.jit(model)(x))
+
     def test_long_sums_do_not_wrap(self):
         x, w = jnp.ones((256, 32, 32, 1)), jnp.ones((1, 1, 1, 1))
         dw = jax.grad(lambda w: convolve("w8a8g8")(x, w).sum())(w)

@@ -1,0 +1,71 @@
+"""`checkpoint`, for functions, Linen modules and NNX modules."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import flax.linen as nn
+from flax.core import lift
+
+from qscale.model.program import from_nnx
+from qscale.numerics.quantizer import Quantizer
+from qscale.ops import checkpoint as functional
+
+
+def _lifted(function: Callable[..., Any], quantizer: Quantizer) -> Callable[..., Any]:
+    """`functional.checkpoint` for a function of a Flax scope."""
+
+    def with_variables(
+        make_scope: Any, repack: Any, variables: Any, rngs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        def pure(*args: Any, **kwargs: Any) -> Any:
+            scope = make_scope(variables, rngs)
+            return function(scope, *args, **kwargs), repack(scope)
+
+        return functional.checkpoint(pure, quantizer)(*args, **kwargs)
+
+    return lift.pack(with_variables, (True,), (True,), (True,), name="checkpoint")
+
+
+def checkpoint(fn: Any, quantizer: Quantizer | str = "int8") -> Any:
+    """Like `jax.checkpoint`, but it keeps `fn`'s first argument as codes.
+
+    Forward values, other arguments and parameters stay exact. The backward pass recomputes `fn`
+    from the codes, so gradients carry their rounding. Python values among the other arguments stay
+    static, with no `static_argnums`.
+
+    Args:
+        fn: A function; or a Linen module's class or method, for which this is `nn.remat`'s
+            counterpart; or an NNX module, or a function that takes some, as for `nnx.remat`.
+            Modules do not count as the first argument.
+        quantizer: How to store the float arrays in the first argument, along their last axis.
+
+    Returns:
+        A function or class that is used as `fn` is.
+    """
+    quantizer = functional.checkpoint_quantizer(quantizer)
+    if isinstance(fn, type) and issubclass(fn, nn.Module):
+        return nn.transforms.lift_transform(_lifted, fn, quantizer)
+    if isinstance(fn, nn.Module | type) or not callable(fn):
+        raise TypeError(
+            f"checkpoint takes a function, a Linen module's class or an NNX module, got {fn!r}."
+        )
+    if from_nnx(fn, "Module"):
+        return functools.partial(checkpoint(type(fn).__call__, quantizer), fn)
+
+    @functools.wraps(fn)
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        if any(from_nnx(x, "Module", "Rngs") for x in (*args, *kwargs.values())):
+            from qscale.nnx.checkpoint import call_checkpointed
+
+            return call_checkpointed(fn, quantizer, args, kwargs)
+        if args and isinstance(args[0], nn.Module):
+            return nn.transforms.lift_transform(_lifted, fn, quantizer)(*args, **kwargs)
+        if not args or (isinstance(args[0], Mapping) and "params" in args[0]):
+            raise TypeError(
+                "checkpoint rounds its function's first positional argument, so that must be the "
+                "activation, not the variables: checkpoint(lambda x: model.apply(variables, x))."
+            )
+        return functional.checkpoint(fn, quantizer)(*args, **kwargs)
+
+    return checkpointed
