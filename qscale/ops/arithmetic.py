@@ -95,10 +95,13 @@ def _method(
         return xnor.multiply
     if not product.is_dot or length > _LONGEST_INT8_SUM:
         return floats
-    few_rows = backend.is_known(*sizes) and math.prod(a.shape) <= 64 * length
-    if loops and few_rows and math.prod(b.shape) >= 2**19 and streaming.applies(product, b):
-        return streaming.multiply
     dtypes = {x.levels.dtype.type for x in (a, b) if bare and isinstance(x, Coded)}
+    if loops and backend.is_known(*sizes) and streaming.applies(product, b):
+        rows, size = math.prod(a.shape) // length, math.prod(b.shape)
+        # Past 32 MiB, a dequantized kernel is fresh memory from the system at every call.
+        in_floats = dtypes != {np.int8} and size >= 2**23 and rows <= 512
+        if in_floats or (size >= 2**19 and rows <= 64):
+            return streaming.multiply
     if dtypes == {np.int8} and (cpu or length >= _SHORTEST_GPU_INT8_SUM):
         return floats if cpu and _SLOW_TRANSPOSED_INT8 and product.target == "rhs" else _int8
     return fp8 if dtypes and dtypes <= _FP8 and not cpu else floats

@@ -35,8 +35,10 @@ def applies(product: Pass, b: Coded) -> bool:
     return bool(b.format.native) or (b.format.bits in (1, 2, 4) and whole_pieces)
 
 
-def _piece_length(groups: Groups) -> int:
-    return math.lcm(_PIECE, groups.block or math.gcd(groups.length, 4 * _PIECE))
+def _piece_length(groups: Groups, rows: int = 1) -> int:
+    """One block if that lets few rows run in int8. More rows want fewer passes over their sums."""
+    longest = math.gcd(groups.length, 4 * _PIECE)
+    return math.lcm(_PIECE, groups.block or longest, longest if rows > 64 else 1)
 
 
 def _as_digits(x: Array) -> tuple[Array, Callable[[Array], Array]]:
@@ -79,15 +81,24 @@ def _by_columns(x: Array, kernel: QArray) -> Array:
     """For codes that are stored [columns, length]."""
 
     def column(leaves: Any) -> Array:
-        return _piece(kernel, (kernel.shape[0], 1), *leaves).values()[:, 0] @ x.T
+        codes = lax.bitcast_convert_type(leaves[0], kernel.codes.dtype)
+        piece = _piece(kernel, (kernel.shape[0], 1), codes, *leaves[1:])
+        if is_fp8:
+            levels = kernel.format.decode(leaves[0].astype(jnp.int32)).T
+            levels = jnp.where(jnp.abs(levels) > kernel.format.high, jnp.nan, levels)
+            piece = dataclasses.replace(piece, levels=levels)
+        return piece.values()[:, 0] @ x.T
 
+    # As bytes, since XLA slices and converts fp8 one element at a time.
+    is_fp8 = kernel.format.holds_nan and kernel.format.bits == 8
+    codes = lax.bitcast_convert_type(kernel.codes, jnp.uint8) if is_fp8 else kernel.codes
     scales = jax.tree.map(lambda s: s.T[..., None], (kernel.scale, kernel.zero_point))
-    return lax.map(column, (kernel.codes[:, None], *scales), batch_size=_PIECE).T
+    return lax.map(column, (codes[:, None], *scales), batch_size=_PIECE).T
 
 
 def _by_rows(x: Array, rows: int, combine: Callable[[Array], Array], kernel: QArray) -> Array:
     """For codes that are stored [words, columns]."""
-    (length, columns), size = kernel.shape, _piece_length(kernel.groups)
+    (length, columns), size = kernel.shape, _piece_length(kernel.groups, rows)
     scales = kernel.scale, kernel.zero_point
 
     def in_steps(leaf: Array) -> Array:
@@ -117,7 +128,10 @@ def multiply(product: Pass, a: Coded | Array, b: Coded) -> Array:
     if b.format.native:
         whole = b.format.native == jnp.int8 and b.scale.step is None is b.scale.zero_point
     else:
-        whole = b.levels.dtype == jnp.int8 and (b.groups.block or _PIECE) % _PIECE == 0
+        whole = b.levels.dtype == jnp.int8 and b.groups.block in (
+            None,
+            _piece_length(b.groups, rows),
+        )
     if whole and isinstance(a, Coded) and a.levels.dtype == jnp.int8 and a.scale.step is None:
         # A single row would take a scalar loop, so it gets a twin.
         x = jnp.pad(a.levels.reshape(rows, length), ((0, int(rows == 1)), (0, 0)))

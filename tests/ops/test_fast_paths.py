@@ -69,6 +69,17 @@ class FastPathTest(parameterized.TestCase):
             function(x, packed), values @ np.asarray(packed.dequantize(), np.float64), 2e-6
         )
 
+    @parameterized.parameters("w4a8", "w8", "fp8")
+    def test_more_rows_stream_over_a_very_large_kernel(self, name):
+        config, x, w = qscale.preset(name), normal(70, 4096), normal(4096, 2048)
+        w[5, 7] = np.nan
+        packed = qscale.quantize(w, config.weight, axis=0)
+        self.assertIn("while", cpu_program(matmul(name), x, packed))
+        values = qscale.fake_quantize(x, config.act) if config.act else x
+        actual, expected = matmul(name)(x, packed), values @ packed.dequantize()
+        np.testing.assert_array_equal(np.isnan(actual).any(0), np.arange(2048) == 7)
+        assert_close(jnp.nan_to_num(actual), jnp.nan_to_num(expected))
+
     def test_streaming_over_several_axes_hides_no_nan(self):
         x, w = normal(3, 2, 8, 128, dtype=jnp.bfloat16), normal(8, 128, 4, 130, dtype=jnp.bfloat16)
         x[0, 0, 3, 3] = np.nan
