@@ -149,7 +149,10 @@ class MinMax(ScaleRule):
     def scale(self, state: State, grid: Grid) -> Scale:
         below, above, steps = state["below"], state["above"], grid.high - grid.low
         # In halves, since the width of a finite range can overflow.
-        half = jnp.maximum(below / 2 + above / 2, jnp.minimum(jnp.maximum(below, above), TINY))
+        width, larger = below + above, jnp.maximum(below, above)
+        half = jnp.where(
+            width < math.inf, jnp.maximum(width / 2, jnp.minimum(larger, TINY)), larger
+        )
         step = step_for(half, steps / 2)
         zero = round_to_integer(below / jnp.maximum(step, TINY))
         if grid.stochastic and steps > 1:

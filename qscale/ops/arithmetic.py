@@ -23,8 +23,9 @@ Method = Callable[[Pass, Any, Any], Array]
 
 # Levels reach 128 in magnitude, so a longer sum could wrap an int32.
 _LONGEST_INT8_SUM = 2**31 // 128**2 - 1
-# On a Hopper GPU, steps with shorter int8 sums in XLA's GEMM were off by a factor of 2.
-_SHORTEST_GPU_INT8_SUM = 128
+# XLA's int8 GEMM returned twice the product on a Hopper GPU, for some sums of 40 to 130 terms. It
+# splits short sums into parts shorter than an instruction's 32. In floats they are exact too.
+_SHORTEST_GPU_INT8_SUM = 512
 # Fast fp8 accumulation drops low bits of each term, so its error grows with the sum's length.
 _LONGEST_FAST_FP8_SUM = 8192
 # On the CPU backend of these versions, int8 is slower than float where rows are contracted.
@@ -48,9 +49,10 @@ def _needs_exact_sums(product: Pass) -> bool:
     return asked or length > _LONGEST_FAST_FP8_SUM
 
 
-def _narrow(out_dtype: Any, product: Pass, a: Coded, b: Coded) -> Array:
+def _narrow(out_dtype: Any, product: Pass, a: Coded, b: Coded, fence: Any = None) -> Array:
     """Multiplies int8 or fp8 levels as they are."""
     (left, left_tensor), (right, right_tensor) = _as_stored(a, product.a), _as_stored(b, product.b)
+    left, right = fence((left, right)) if fence else (left, right)
     precision = "highest" if left.dtype.type in _FP8 and _needs_exact_sums(product) else None
     if product.target == "rhs":  # The input's features come first in a kernel.
         return product.with_operands(right_tensor, left_tensor).dot(
@@ -62,15 +64,20 @@ def _narrow(out_dtype: Any, product: Pass, a: Coded, b: Coded) -> Array:
 _int8 = functools.partial(_narrow, jnp.int32)
 
 
+def _int8_from_memory(product: Pass, a: Coded, b: Coded) -> Array:
+    """Keeps the rounding out of XLA's GPU GEMM, whose wrong results all had it fused in."""
+    return _narrow(jnp.int32, product, a, b, lax.optimization_barrier)
+
+
+def _values(x: Operand, dtype: Any) -> Array:
+    if not isinstance(x, Coded):
+        return x
+    return x.levels.astype(dtype) if x.scale.step is None else x.values(dtype)
+
+
 def _floats(dtype: Any, wide: bool, out_dtype: Any, product: Pass, a: Operand, b: Operand) -> Array:
     """Multiplies in `dtype`; if `wide`, into a float32 result."""
-
-    def values(x: Operand, dtype: Any) -> Array:
-        if not isinstance(x, Coded):
-            return x
-        return x.levels.astype(dtype) if x.scale.step is None else x.values(dtype)
-
-    left, right = values(a, dtype), values(b, dtype)
+    left, right = _values(a, dtype), _values(b, dtype)
     if wide and product.is_dot and left.dtype == right.dtype:
         return product.dot(left, right, jnp.float32, getattr(product.op, "precision", None))
     if wide:
@@ -78,6 +85,20 @@ def _floats(dtype: Any, wide: bool, out_dtype: Any, product: Pass, a: Operand, b
     if product.target != "out":
         left = left.astype(jnp.promote_types(left.dtype, dtype))
     return product(left, right.astype(dtype), out_dtype if product.target == "out" else None)
+
+
+def _has_batch_axes(product: Pass, a: Operand, b: Operand) -> bool:
+    several = len(product.lhs.axes_missing_from(product.rhs)) > 1 and 0 not in a.shape + b.shape
+    return product.target == "rhs" and product.is_matmul and several and not is_partitioned(a, b)
+
+
+def _over_flat_rows(dtype: Any, product: Pass, a: Operand, b: Operand) -> Array:
+    """A kernel's gradient. Over several batch axes, the CPU would transpose the cotangent first."""
+    count = math.prod(a.shape[: len(product.lhs.axes_missing_from(product.rhs))])
+    inputs, cotangent = (_values(x, dtype).reshape(count, -1) for x in (b, a))
+    wide = jnp.promote_types(dtype, jnp.float32)
+    sums = lax.dot_general(inputs, cotangent, (((0,), (0,)), ((), ())), None, wide)
+    return sums.reshape(product.rhs.shape)
 
 
 def _method(
@@ -102,8 +123,10 @@ def _method(
         in_floats = dtypes != {np.int8} and size >= 2**23 and rows <= 512
         if in_floats or (size >= 2**19 and rows <= 64):
             return streaming.multiply
-    if dtypes == {np.int8} and (cpu or length >= _SHORTEST_GPU_INT8_SUM):
-        return floats if cpu and _SLOW_TRANSPOSED_INT8 and product.target == "rhs" else _int8
+    if dtypes == {np.int8}:
+        if not cpu:
+            return _int8_from_memory if length >= _SHORTEST_GPU_INT8_SUM else floats
+        return floats if _SLOW_TRANSPOSED_INT8 and product.target == "rhs" else _int8
     return fp8 if dtypes and dtypes <= _FP8 and not cpu else floats
 
 
@@ -150,8 +173,11 @@ def contract(
         return functools.reduce(jnp.multiply, factors, result).astype(out_dtype)
 
     on_cpu, elsewhere = (_method(product, a, b, cpu, fp8, floats) for cpu in (True, False))
+    # With nothing to quantize or scale, the sums keep JAX's own order, and so its exact results.
+    if on_cpu is floats and (quantized or factors) and _has_batch_axes(product, a, b):
+        on_cpu = functools.partial(_over_flat_rows, dtype)
     cpu, default = (functools.partial(run, method, a, b, factors) for method in (on_cpu, elsewhere))
-    fast = elsewhere is _int8 or (elsewhere is fp8 and not _needs_exact_sums(product))
+    fast = elsewhere is _int8_from_memory or (elsewhere is fp8 and not _needs_exact_sums(product))
     if fast and backend.may_fuse_product(product, implementation):
         reference = functools.partial(run, elsewhere)
         default = lambda: backend.scaled_product(  # type: ignore[assignment]

@@ -44,7 +44,10 @@ class PresetTest(parameterized.TestCase):
         )
         assert_close(got, expected, TOLERANCE)
 
-    @parameterized.product(config=("w8a8g8", "fp8"), sizes=((24, 256, 40), (136, 72, 264)))
+    @parameterized.product(
+        config=("w8a8g8", "fp8"),
+        sizes=((24, 256, 40), (136, 200, 130), (128, 128, 128), (520, 528, 516)),
+    )
     @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_gpu_agrees_with_cpu(self, config, sizes):
         arrays = normal(sizes[:2]), normal(sizes[1:], seed=1)

@@ -55,6 +55,12 @@ class RoleTest(parameterized.TestCase):
             dw,
         )
 
+    @parameterized.parameters("w8a8", "fp8")
+    def test_several_batch_axes_are_more_rows(self, name):
+        batched = lambda x, w: qscale.einsum("abi,ij", x.reshape(5, 8, 39), w, config=name)
+        y, grads = value_and_grads(lambda x, w: batched(x, w).reshape(40, 15), self.x, self.w)
+        self.check(name, y, *grads)
+
     def test_a_fixed_cotangent_scale_takes_no_fold(self):
         x, w = fake_quantize(self.x, "int8", 1), fake_quantize(self.w, "int8", 0)
         g = reference.round_to("e5m2", self.g)
