@@ -24,7 +24,9 @@ def _lifted(function: Callable[..., Any], quantizer: Quantizer) -> Callable[...,
 
         return functional.checkpoint(pure, quantizer)(*args, **kwargs)
 
-    return lift.pack(with_variables, (True,), (True,), (True,), name="checkpoint")
+    return lift.pack(
+        with_variables, (True,), (True,), (True,), name="checkpoint", enable_kwargs=True
+    )
 
 
 def checkpoint(fn: Any, quantizer: Quantizer | str = "int8") -> Any:

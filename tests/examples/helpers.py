@@ -5,18 +5,23 @@ import pathlib
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 
 import orbax.checkpoint as ocp
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 TIMEOUT = 600
+# Several runs compile the same programs, so they share a cache.
+_CACHE = tempfile.TemporaryDirectory()
+ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": _CACHE.name}
+ENVIRONMENT["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 def start(script, *flags):
     return subprocess.Popen(
         [sys.executable, str(EXAMPLES / script), *map(str, flags)],
-        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+        env=os.environ | ENVIRONMENT,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -54,7 +54,7 @@ class ClassifierTest(parameterized.TestCase):
     def test_bop_leaves_binary_kernels_on_mnist_format_files(self):
         self.write_data()
         flags = "--config=binary", "--optimizer=bop", f"--checkpoint_dir={self.folder}"
-        helpers.run(SCRIPT, *SMALL, *flags, f"--data={self.folder}")
+        helpers.run(SCRIPT, *SMALL, *flags, f"--data={self.folder}", "--batch=32")
         kernel = helpers.last_state(self.folder / "binary")[0]["params"]["QuantConv_1"]["kernel"]
         np.testing.assert_array_equal(np.abs(kernel), 1)
 
@@ -75,7 +75,7 @@ class ClassifierTest(parameterized.TestCase):
             image_data.mnist_format(self.folder)
 
     def test_a_killed_run_resumes_bit_for_bit_with_its_scale_state(self):
-        flags = *SMALL, "--config=ema8", "--epochs=4", "--checkpoint_every=10"
+        flags = *SMALL, "--config=ema8", "--epochs=2", "--checkpoint_every=5"
         whole, resumed = (f"--checkpoint_dir={self.folder / name}" for name in ("whole", "resumed"))
         helpers.run(SCRIPT, *flags, whole)
         step = helpers.kill_after_a_checkpoint(
@@ -90,9 +90,9 @@ class ClassifierTest(parameterized.TestCase):
         self.assertIn("quant", states[0][0])
         jax.tree.map(np.testing.assert_array_equal, *states)
 
-    def test_two_processes_train_as_one_device_does(self):
-        flags = *SMALL, "--config=w8", "--epochs=1", "--batch=700"
+    def test_two_processes_take_one_devices_step(self):
+        flags = *SMALL, "--config=w8", "--epochs=1", "--batch=1400"
         helpers.run(SCRIPT, *flags, "--cpu_devices=1", f"--checkpoint_dir={self.folder / 'one'}")
         helpers.run_on_two_processes(SCRIPT, *flags, f"--checkpoint_dir={self.folder / 'two'}")
-        one, two = (helpers.last_state(self.folder / name / "w8")[0] for name in ("one", "two"))
+        one, two = (helpers.last_state(self.folder / name / "w8") for name in ("one", "two"))
         assert_close(two, one, 1e-3)

@@ -49,7 +49,7 @@ class CheckpointTest(parameterized.TestCase):
 
         def run(model, x):
             apply = lambda v, x: model.apply(
-                v, x, True, rngs={"dropout": key}, mutable="batch_stats"
+                v, x, train=True, rngs={"dropout": key}, mutable="batch_stats"
             )
             return apply(variables, x), value_and_grads(lambda *a: apply(*a)[0], variables, x)[1]
 
