@@ -23,9 +23,6 @@ Method = Callable[[Pass, Any, Any], Array]
 
 # Levels reach 128 in magnitude, so a longer sum could wrap an int32.
 _LONGEST_INT8_SUM = 2**31 // 128**2 - 1
-# XLA's int8 GEMM returned twice the product on a Hopper GPU, for some sums of 40 to 130 terms. It
-# splits short sums into parts shorter than an instruction's 32. In floats they are exact too.
-_SHORTEST_GPU_INT8_SUM = 512
 # Fast fp8 accumulation drops low bits of each term, so its error grows with the sum's length.
 _LONGEST_FAST_FP8_SUM = 8192
 # On the CPU backend of these versions, int8 is slower than float where rows are contracted.
@@ -62,6 +59,15 @@ def _narrow(out_dtype: Any, product: Pass, a: Coded, b: Coded, fence: Any = None
 
 
 _int8 = functools.partial(_narrow, jnp.int32)
+
+
+def _is_safe_on_gpu(product: Pass, length: int) -> bool:
+    """Whether XLA's int8 GEMM gets sums of 64 terms or more, after it splits a small result's.
+
+    On a Hopper GPU it doubled some sums of 16 to 40 terms. Floats hold short sums exactly too.
+    """
+    size = math.prod(product.result.shape)
+    return length >= 1024 or (length >= 256 and backend.is_known(size) and size >= 2**16)
 
 
 def _int8_from_memory(product: Pass, a: Coded, b: Coded) -> Array:
@@ -125,7 +131,7 @@ def _method(
             return streaming.multiply
     if dtypes == {np.int8}:
         if not cpu:
-            return _int8_from_memory if length >= _SHORTEST_GPU_INT8_SUM else floats
+            return _int8_from_memory if _is_safe_on_gpu(product, length) else floats
         return floats if _SLOW_TRANSPOSED_INT8 and product.target == "rhs" else _int8
     return fp8 if dtypes and dtypes <= _FP8 and not cpu else floats
 
