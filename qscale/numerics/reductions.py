@@ -3,6 +3,7 @@
 Over no axes, `absmax` and `extent` are elementwise, which is how kernel bodies use them.
 """
 
+import functools
 import math
 
 import jax
@@ -27,10 +28,22 @@ def _restore_nan(result: Array, x: Array, axes: Axes) -> Array:
     return lax.platform_dependent(cpu=restored, default=lambda: result)
 
 
+def _block_absmax(x: Array, axis: int) -> Array:
+    """On the CPU a float `max` is slow on short rows, and an integer one fuses up to 32 elements.
+
+    Without their signs, floats are in the order of their bits, with NaN last.
+    """
+    parts = jnp.split(lax.bitcast_convert_type(x, jnp.int32), -(-x.shape[axis] // 32), axis)
+    largest = [(part & 0x7FFFFFFF).max(axis, keepdims=True) for part in parts]
+    return lax.bitcast_convert_type(functools.reduce(jnp.maximum, largest), jnp.float32)
+
+
 def absmax(x: Array, axes: Axes) -> Array:
     """max|x|."""
     if not axes:
         return jnp.abs(x)
+    if len(axes) == 1 and x.dtype == jnp.float32 and x.shape[axes[0]] in (16, 32, 64):
+        return _block_absmax(x, axes[0])
     return _restore_nan(jnp.abs(x).max(axes, keepdims=True), x, axes)
 
 

@@ -15,15 +15,18 @@ from jax import Array, lax
 
 from qscale.numerics import reductions
 from qscale.numerics.encoding import divide
-from qscale.numerics.formats import round_to_integer
+from qscale.numerics.formats import Table, round_to_integer
 from qscale.numerics.groups import Groups
-from qscale.numerics.qarray import Coded, QArray
-from qscale.numerics.scales import step_for
+from qscale.numerics.qarray import Coded, QArray, full_step
+from qscale.numerics.scales import Scale, step_for
 from qscale.ops.bilinear import Pass
 from qscale.ops.sharding import vary_like
 
 _PIECE = 128
 _MOST_ROWS_IN_DIGITS = 16
+_UNROLL = 32
+# On jax 0.10, `_one_row` is slower than int8 pieces.
+_FUSES_LONG_SUMS = jax.__version_info__ >= (0, 12)
 _BASE = 254  # A rounding error of at most 1/2, times this, is again an int8.
 
 
@@ -119,11 +122,32 @@ def _by_rows(x: Array, rows: int, combine: Callable[[Array], Array], kernel: QAr
     return lax.scan(step, zeros, (parts, in_steps(kernel.codes), block_scales))[0]
 
 
+def _one_row(x: Array, kernel: QArray) -> Array:
+    """For 4-bit codes in blocks. One loop unpacks and multiplies, and writes no piece at all."""
+    (length, columns), block = kernel.shape, kernel.groups.block or 0
+    step = full_step(Scale(kernel.scale, None, kernel.tensor_scale), Groups((), ()))
+    assert step is not None
+
+    def add(total: Array, inputs: Any) -> tuple[Array, None]:
+        part, words, place = inputs
+        codes = [(words[i // 8] >> (i % 8 * 4)).astype(jnp.int32) & 15 for i in range(_UNROLL)]
+        terms = [part[i] * kernel.format.decode(c).astype(x.dtype) for i, c in enumerate(codes)]
+        return total + sum(terms[1:], terms[0]) * step[place // block], None
+
+    words = kernel.codes.reshape(length // _UNROLL, -1, columns)
+    inputs = x.reshape(-1, _UNROLL), words, jnp.arange(0, length, _UNROLL)
+    return lax.scan(add, vary_like(jnp.zeros(columns, x.dtype), x, kernel), inputs)[0]
+
+
 def multiply(product: Pass, a: Coded | Array, b: Coded) -> Array:
     """The product, in float32 or wider."""
     kernel, length = _as_matrix(b), b.groups.length
     x = a.values(jnp.float32) if isinstance(a, Coded) else a
     x = x.reshape(-1, length).astype(jnp.promote_types(x.dtype, jnp.float32))
+    arithmetic = b.format.bits == 4 and not isinstance(b.format, Table)
+    in_blocks = arithmetic and (b.groups.block or 1) % _UNROLL == 0
+    if _FUSES_LONG_SUMS and len(x) == 1 and in_blocks and b.scale.zero_point is None:
+        return _one_row(x[0], kernel).reshape(product.out.shape)
     rows, combine = len(x), lambda sums: sums[:rows]
     if b.format.native:
         whole = b.format.native == jnp.int8 and b.scale.step is None is b.scale.zero_point

@@ -53,6 +53,8 @@ class FastPathTest(parameterized.TestCase):
             {"weight": Quantizer("int4", granularity=32), "act": None, "integer": False},
             {"weight": "uint8", "act": None, "integer": False},
             {"weight": "mxfp8", "act": "mxfp8", "integer": False},
+            {"weight": "mxfp4", "act": None, "integer": False},
+            {"weight": "nf4", "act": None, "integer": False},
             {"weight": "nvfp4", "act": None, "integer": False},
         ),
         rows=[1, 5],
@@ -62,7 +64,8 @@ class FastPathTest(parameterized.TestCase):
         x[1:2] = 0
         function = jax.jit(matmul({"act": act}))
         program = cpu_program(function, x, packed)
-        self.assertEqual(int8_dots(program) > 0, integer)
+        unrolled = rows == 1 and packed.format.name == "int4" and jax.__version_info__ >= (0, 12)
+        self.assertEqual(int8_dots(program) > 0, integer and not unrolled)
         self.assertNotRegex(program, "dot_general.*1024x523xf32")
         values = np.asarray(qscale.fake_quantize(x, act) if act else x, np.float64)
         assert_close(
