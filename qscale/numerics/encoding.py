@@ -110,7 +110,13 @@ def round_levels(
     if format.bits == 32:
         return x, None
     binary = isinstance(format, Binary)
-    v = x if binary and u is None else divide(x, step)
+    if binary and u is None:
+        v = x
+    elif step is not None and grid.high <= 4:
+        # XLA multiplies by the reciprocal, which is flushed to zero for a step over 2¹²⁶.
+        v = divide(x / 4, step / 4)
+    else:
+        v = divide(x, step)
     low, high = rule.bounds(state, grid)
     if zero_point is not None:
         low, high = low - zero_point, high - zero_point
