@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from qscale.numerics import random, reductions
 from qscale.numerics.estimators import Rounded
-from qscale.numerics.formats import TINY, Binary
+from qscale.numerics.formats import HUGE, TINY, Binary
 from qscale.numerics.groups import Axes, Groups
 from qscale.numerics.packing import pack_mask
 from qscale.numerics.qarray import Coded, full_step
@@ -114,7 +114,8 @@ def round_levels(
         v = x
     elif step is not None and grid.high <= 4:
         # XLA multiplies by the reciprocal, which is flushed to zero for a step over 2¹²⁶.
-        v = divide(x / 4, step / 4)
+        # The minimum stops it from merging the two quarters again.
+        v = divide(jnp.minimum(x / 4, HUGE), step / 4)
     else:
         v = divide(x, step)
     low, high = rule.bounds(state, grid)
