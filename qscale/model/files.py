@@ -1,11 +1,12 @@
 """`save` and `load`."""
 
+import contextlib
 import json
 import os
 import pathlib
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,11 +14,36 @@ import jax.numpy as jnp
 import safetensors
 import safetensors.numpy
 
-from qscale.model import layout
+from qscale.model import checksums, layout
+from qscale.model.layout import quoted, shortened
 from qscale.model.program import from_nnx
 
-VERSION = 1
+VERSION = 2
+MOST_HEADER_BYTES = 32 * 2**20
 _VERSION_KEY, _TREE_KEY = "qscale.version", "qscale.tree"
+
+
+@contextlib.contextmanager
+def _prefixed(prefix: str) -> Iterator[None]:
+    """Completes the sentence of a ValueError, which names only the problem."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{prefix}: {error}.") from error
+
+
+def _check_header_size(size: int) -> None:
+    if size > MOST_HEADER_BYTES:
+        raise ValueError(
+            f"its header takes {size:,} bytes or more, and the limit is {MOST_HEADER_BYTES:,}"
+        )
+
+
+def _check_header_of(path: Any) -> None:
+    with open(path, "rb") as file:  # Python's errors name the file and the cause.
+        size = int.from_bytes(file.read(8), "little")
+    if size < os.path.getsize(path):  # Otherwise it is no header's size, as safetensors will say.
+        _check_header_size(size)
 
 
 def _write_atomically(path: pathlib.Path, tensors: Any, metadata: dict[str, str]) -> None:
@@ -31,6 +57,11 @@ def _write_atomically(path: pathlib.Path, tensors: Any, metadata: dict[str, str]
             safetensors.numpy.save_file(tensors, new, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot save {path}: {error}") from error
+        # The loader's own checks, so that no file which it would refuse replaces a good one.
+        with _prefixed(f"Cannot save {path}"):
+            _check_header_of(new)
+            with safetensors.safe_open(new, "numpy", backend="pread") as written:
+                _checked_tree(written)
         with new.open("r+b") as file:
             os.fsync(file.fileno())
         # safetensors makes its files private. Ours gets the mode that `open` would leave.
@@ -47,6 +78,10 @@ def save(path: str | os.PathLike[str], packed: Any) -> None:
     Args:
         path: The file.
         packed: Linen variables, or an NNX model or `nnx.State`.
+
+    Raises:
+        TypeError: If a variable is of a type or dtype that a file cannot hold.
+        ValueError: If `load` would refuse the file.
     """
     target, variables = pathlib.Path(path).resolve(), packed
     if from_nnx(variables, "Module", "State"):
@@ -58,9 +93,12 @@ def save(path: str | os.PathLike[str], packed: Any) -> None:
             f"save takes a dict of variables or an NNX model, got {type(variables).__name__}."
         )
     tensors: dict[str, Any] = {}
-    tree = layout.describe(variables, (), tensors)
-    text = json.dumps(tree, ensure_ascii=False, separators=(",", ":"))
-    _write_atomically(target, tensors, {_VERSION_KEY: str(VERSION), _TREE_KEY: text})
+    with _prefixed(f"Cannot save {target}"):
+        tree = layout.describe(variables, (), tensors)
+        text = json.dumps(tree, ensure_ascii=False, separators=(",", ":"))
+        _check_header_size(len(text.encode()) + sum(map(len, tensors)))
+    metadata = {_VERSION_KEY: str(VERSION), _TREE_KEY: text} | checksums.as_metadata(text, tensors)
+    _write_atomically(target, tensors, metadata)
 
 
 def _check_version(path: Any, metadata: Mapping[str, str]) -> None:
@@ -70,12 +108,23 @@ def _check_version(path: Any, metadata: Mapping[str, str]) -> None:
             f"{path} is a safetensors file, but qscale.save did not write it: its metadata has no "
             f"{_VERSION_KEY!r}. Read it with the safetensors library."
         )
-    if version != str(VERSION):
+    if version not in ("1", str(VERSION)):
         newer = version.isdecimal() and float(version) > VERSION
         advice = "It is newer: upgrade qscale." if newer else "The file is damaged."
         raise ValueError(
-            f"{path} has format version {version!r}, and this qscale reads {VERSION}. {advice}"
+            f"{path} has format version {quoted(version)}, and this qscale reads 1 to {VERSION}. "
+            f"{advice}"
         )
+
+
+def _checksums(file: Any) -> dict[str, str]:
+    """The checksum of each tensor. Version 1 has none."""
+    metadata = file.metadata()
+    if metadata[_VERSION_KEY] != "1":
+        return checksums.from_metadata(metadata, metadata.get(_TREE_KEY, ""), file.keys())
+    if any(key in metadata for key in checksums.KEYS):
+        raise ValueError("it has checksums, but says that it is of version 1")
+    return {}
 
 
 def _checked_tree(file: Any) -> Any:
@@ -84,41 +133,51 @@ def _checked_tree(file: Any) -> Any:
 
     def shape(name: str, dtype: Any) -> jax.ShapeDtypeStruct:
         if name not in unclaimed:
-            raise ValueError(f"it lacks the tensor {name!r}")
+            raise ValueError(f"it lacks the tensor {quoted(name)}")
         unclaimed.remove(name)
         header = file.get_slice(name)
-        stored = header.get_dtype()
+        stored, sizes = header.get_dtype(), header.get_shape()
         if stored not in (layout.DTYPES if dtype is None else ("U8",)):
-            raise ValueError(f"the tensor {name!r} has the unexpected dtype {stored}")
-        return jax.ShapeDtypeStruct(header.get_shape(), dtype or jnp.dtype(layout.DTYPES[stored]))
+            raise ValueError(f"the tensor {quoted(name)} has the unexpected dtype {stored}")
+        if len(sizes) > layout.MOST_AXES:
+            raise ValueError(
+                f"the tensor {quoted(name)} has {len(sizes)} axes, and the limit is "
+                f"{layout.MOST_AXES}"
+            )
+        return jax.ShapeDtypeStruct(sizes, dtype or jnp.dtype(layout.DTYPES[stored]))
 
     try:
         tree = json.loads(file.metadata().get(_TREE_KEY, ""))
     except json.JSONDecodeError as error:
         raise ValueError(f"its metadata has no JSON under {_TREE_KEY!r}") from error
+    except RecursionError as error:
+        raise ValueError(f"it is nested over {layout.MOST_LEVELS} levels deep") from error
     if not isinstance(layout.build(tree, (), shape), dict):
         raise ValueError(f"its {_TREE_KEY!r} describes no dict")
     if unclaimed:
-        raise ValueError(f"nothing describes its tensor {min(unclaimed)!r}")
+        raise ValueError(f"nothing describes its tensor {quoted(min(unclaimed))}")
     return tree
 
 
 def _read(path: Any, file: Any) -> Any:
     _check_version(path, file.metadata() or {})
-    try:
+    with _prefixed(f"{path} is damaged"):
+        sums = _checksums(file)
+    with _prefixed(f"{path} is inconsistent"):
         tree = _checked_tree(file)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is inconsistent: {error}.") from error
 
     def tensor(name: str, dtype: Any) -> Any:
         array = file.get_tensor(name)
+        if name in sums:
+            checksums.verify(name, array, sums[name])
         array = array if dtype is None else array.view(dtype)
         if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
             return array  # JAX would narrow its 64 bits.
         # Waiting frees this tensor's buffer before the next is read.
         return jax.device_put(array).block_until_ready()
 
-    return layout.build(tree, (), tensor)
+    with _prefixed(f"{path} is damaged"):
+        return layout.build(tree, (), tensor)
 
 
 def load(path: str | os.PathLike[str], model: Any = None) -> Any:
@@ -132,21 +191,24 @@ def load(path: str | os.PathLike[str], model: Any = None) -> Any:
         The variables as nested dicts, or else `model`.
 
     Raises:
-        ValueError: If the file is truncated, foreign, inconsistent or newer, before any tensor is
-            read; or if it does not fit `model`, which is then unchanged.
+        ValueError: If the file is truncated, foreign, inconsistent, over a limit or newer, before
+            any tensor is read; if a tensor does not match its checksum; or if the file does not
+            fit `model`. The model is then unchanged.
     """
     if model is not None and not from_nnx(model, "Module"):
         raise TypeError(
             f"load fills only NNX models, got {type(model).__name__}. For Linen, call "
             "model.apply(qscale.load(path), x)."
         )
-    open(path, "rb").close()  # Python's errors name the file and the cause.
+    with _prefixed(f"Cannot load {path}"):
+        _check_header_of(path)
     try:
         # Mapping the file instead would hold its pages beside our copy.
         with safetensors.safe_open(path, "numpy", backend="pread") as file:
             variables = _read(path, file)
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from error
+        cause = shortened(str(error))
+        raise ValueError(f"{path} is truncated, or is not a safetensors file: {cause}") from None
     if model is None:
         return variables
     from qscale.model.nnx import restore

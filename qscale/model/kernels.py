@@ -140,6 +140,8 @@ def _encode(
     kernel = mask_kernel(kernel, mask)[0]
     kernel = kernel.astype(dtype or kernel.dtype).astype(kernel.dtype)
     packed = quantize(kernel, quantizer, axis=axes, state=state, implementation="xla")
+    if quantizer.granularity == "tensor" and packed.groups.granularity != "tensor":
+        packed = packed.by_tensor()  # Each row had a copy of the scale, to flag its own NaN.
     if format == packed.format:
         return packed
     return dataclasses.replace(packed.unpack(), format=format, codes=None).pack()

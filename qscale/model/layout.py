@@ -1,10 +1,9 @@
-"""Version 1 of the file's layout: a tree of variables, as JSON and named tensors.
+"""The file's layout: a tree of variables, as JSON and named tensors.
 
 docs/file-format.md describes it. Reading checks every claim against the header, in plain integers.
 """
 
-import dataclasses
-import json
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,12 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qscale.model.placement import PARTS, unboxed
+from qscale.model.boxes import with_word_box
+from qscale.model.placement import unboxed
 from qscale.model.rules import Path
-from qscale.numerics import packing
-from qscale.numerics.formats import FORMATS, Format
+from qscale.model.serialization import static_fields
+from qscale.numerics.formats import FORMATS
 from qscale.numerics.groups import Groups
+from qscale.numerics.parts import PARTS, WIDE_FLOATS, misfit
 from qscale.numerics.qarray import QArray
+
+MOST_AXES = 32
+MOST_LEVELS = 100
+"""How deep dicts, sequences, boxes and `QArray`s may nest."""
 
 DTYPES = {
     "BOOL": "bool",
@@ -42,6 +47,29 @@ def tensor_name(path: Path) -> str:
     return "/".join(str(key).replace("%", "%25").replace("/", "%2F") for key in path)
 
 
+def shortened(text: str, most: int = 200) -> str:
+    """`text`, less its middle if it is long. A file can put megabytes where a name belongs."""
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
+
+
+def quoted(value: Any) -> str:
+    """A short repr of something from a file."""
+    return repr(shortened(value)) if isinstance(value, str) else shortened(reprlib.repr(value))
+
+
+def _place(path: Path) -> str:
+    return shortened(f"/{tensor_name(path)}")
+
+
+def _require(condition: bool, path: Path, problem: str) -> None:
+    if not condition:
+        raise ValueError(f"{_place(path)} {problem}")
+
+
+def _check_depth(depth: int, path: Path) -> None:
+    _require(depth <= MOST_LEVELS, path, f"is nested over {MOST_LEVELS} levels deep")
+
+
 def _describe_array(x: Any, path: Path, tensors: dict[str, Any]) -> Any:
     name, node = tensor_name(path), ["array"]
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -50,35 +78,26 @@ def _describe_array(x: Any, path: Path, tensors: dict[str, Any]) -> Any:
     if x.dtype.name in _BYTES:
         x, node = x.view(np.uint8), ["bytes", x.dtype.name]
     if x.dtype.name not in DTYPES.values():
-        raise TypeError(f"{name} has the dtype {x.dtype}, which a file cannot hold.")
+        raise TypeError(f"{shortened(name)} has the dtype {x.dtype}, which a file cannot hold.")
     if name in tensors or name == "__metadata__":
-        raise ValueError(f"The name {name!r} is taken in the file. Rename that variable.")
-    tensors[name] = x
+        raise ValueError(f"the name {quoted(name)} is taken in the file, so rename that variable")
+    tensors[name] = x if x.dtype.isnative else x.astype(x.dtype.newbyteorder())
     return node
 
 
-def _static(format: Format, groups: Groups, dtype: Any) -> tuple[Any, ...]:
-    return format.name, jnp.dtype(dtype).name, *dataclasses.astuple(groups)
+def _are_axis_names(names: Any) -> bool:
+    def is_name(name: Any) -> bool:
+        if isinstance(name, list | tuple):
+            return all(isinstance(part, str | None) for part in name)
+        return isinstance(name, str | None)
+
+    return isinstance(names, list | tuple) and all(map(is_name, names))
 
 
-def _from_json(text: bytes) -> tuple[Format, Groups, Any]:
-    name, dtype, *groups = _as_tuple(json.loads(text))
-    return FORMATS[name], Groups(*groups), jnp.dtype(dtype)
-
-
-# So that a function of packed variables can be exported and serialized.
-jax.export.register_pytree_node_serialization(
-    QArray,
-    serialized_name="qscale.QArray",
-    serialize_auxdata=lambda static: json.dumps(_static(*static)).encode(),
-    deserialize_auxdata=_from_json,
-    from_children=lambda static, leaves: QArray(*leaves, *static),
-)
-
-
-def describe(node: Any, path: Path, tensors: dict[str, Any]) -> Any:
+def describe(node: Any, path: Path, tensors: dict[str, Any], depth: int = 0) -> Any:
     """The JSON for a tree of variables. Its arrays go into `tensors`."""
-    below = lambda key, value: describe(value, (*path, key), tensors)
+    _check_depth(depth, path)
+    below = lambda key, value: describe(value, (*path, key), tensors, depth + 1)
     if isinstance(node, jax.Array | np.ndarray | np.generic):
         return _describe_array(node, path, tensors)
     if node is None or isinstance(node, bool | int | float):
@@ -90,69 +109,51 @@ def describe(node: Any, path: Path, tensors: dict[str, Any]) -> Any:
     if type(node) in _SEQUENCES.values():
         return [type(node).__name__, *(below(*item) for item in enumerate(node))]
     if isinstance(node, QArray):
-        parts = ((part, getattr(node, part)) for part in PARTS)
-        static = _static(node.format, node.groups, node.dtype)
-        return ["qarray", *static, {p: below(p, leaf) for p, leaf in parts if leaf is not None}]
+        static = static_fields(node.format, node.groups, node.dtype)
+        return ["qarray", *static, describe(node.parts, path, tensors, depth + 1)]
     if isinstance(node, nn.Partitioned):
+        _require(_are_axis_names(node.names), path, f"has the axis names {quoted(node.names)}")
         kind = "logical" if isinstance(node, nn.LogicallyPartitioned) else "partitioned"
-        return [kind, node.names, describe(node.value, path, tensors)]
+        return [kind, node.names, describe(node.value, path, tensors, depth + 1)]
     raise TypeError(
-        f"Cannot save the {type(node).__name__} at /{tensor_name(path)}. A file holds arrays, "
+        f"Cannot save the {type(node).__name__} at {_place(path)}. A file holds arrays, "
         "QArrays and numbers, in lists, tuples, and dicts whose keys are strings or integers."
     )
 
 
-def _require(condition: bool, path: Path, problem: str) -> None:
-    if not condition:
-        raise ValueError(f"/{tensor_name(path)} {problem}")
-
-
 def _is_count(value: Any, least: int = 0) -> bool:
-    return type(value) is int and value >= least
+    return type(value) is int and least <= value < 2**63
 
 
-def _expected(format: Format, groups: Groups, word: Any) -> dict[str, tuple[Any, Any]]:
-    """The shape and the possible dtypes of each part of one packed array."""
-    if format.native:
-        kept = (n for axis, n in enumerate(groups.shape) if axis not in groups.axes)
-        codes: Any = (*kept, groups.length), [jnp.dtype(format.native).name]
-    else:
-        word = word if word == jnp.uint32 else jnp.uint8
-        words = packing.packed_length(groups.length, format.bits, word)
-        codes = groups.flat_shape(words), ["uint8", "uint32"]
-    zero = f"{'int' if format.low < 0 else 'uint'}{8 if format.bits <= 8 else 16}"
-    scale = groups.scale_shape, ["float32", "float8_e4m3fn", "float8_e8m0fnu"]
-    return dict(zip(PARTS, (codes, scale, (groups.scale_shape, [zero]), ((), ["float32"]))))
+def _groups(path: Path, shape: Any, axes: Any, granularity: Any) -> Groups:
+    _require(isinstance(shape, list), path, f"has shape {quoted(shape)}")
+    _require(len(shape) <= MOST_AXES, path, f"has {len(shape)} axes, and the limit is {MOST_AXES}")
+    _require(all(map(_is_count, shape)), path, f"has shape {quoted(shape)}")
+    valid = isinstance(axes, list) and all(map(_is_count, axes))
+    valid = valid and axes == sorted(set(axes) & set(range(len(shape))))
+    _require(valid, path, f"has the axes {quoted(axes)} in shape {shape}")
+    valid = granularity in ("axis", "tensor") or _is_count(granularity, 1)
+    _require(valid, path, f"has the granularity {quoted(granularity)}")
+    return Groups(tuple(shape), tuple(axes), granularity)
 
 
 def _qarray(path: Path, static: list[Any], parts: Any) -> QArray:
-    name, dtype, shape, axes, granularity = static
-    _require(isinstance(name, str) and name in FORMATS, path, f"has the unknown format {name!r}")
-    floats = ("float16", "bfloat16", "float32", "float64", *_BYTES)
-    _require(dtype in floats, path, f"has the dtype {dtype!r}, which is not a float's")
-    _require(isinstance(shape, list) and all(map(_is_count, shape)), path, f"has shape {shape!r}")
-    valid = isinstance(axes, list) and all(map(_is_count, axes))
-    valid = valid and axes == [axis for axis in range(len(shape)) if axis in axes]
-    _require(valid, path, f"has the axes {axes!r} in shape {shape}")
-    valid = granularity in ("axis", "tensor") or _is_count(granularity, 1)
-    _require(valid, path, f"has the granularity {granularity!r}")
+    name, dtype, *grouping = static
+    known = isinstance(name, str) and name in FORMATS
+    _require(known, path, f"has the unknown format {quoted(name)}")
+    is_float = dtype in (*WIDE_FLOATS, *_BYTES)
+    _require(is_float, path, f"has the dtype {quoted(dtype)}, which a file cannot hold")
+    format, groups = FORMATS[name], _groups(path, *grouping)
     valid = isinstance(parts, dict) and {"codes"} <= set(parts) <= set(PARTS)
     _require(valid, path, f"must have codes, and no parts but {PARTS}")
-    leaves, groups = unboxed(parts), Groups(tuple(shape), tuple(axes), granularity)
-    for part, leaf in leaves.items():
-        _require(hasattr(leaf, "dtype"), (*path, part), "is not an array")
-    codes = leaves["codes"]
-    expected = _expected(FORMATS[name], groups, codes.dtype)
-    stack = codes.shape[: max(codes.ndim - len(expected["codes"][0]), 0)]
-    for part, leaf in leaves.items():
-        one, dtypes = expected[part]
-        _require(
-            leaf.shape == (*stack, *one) and leaf.dtype.name in dtypes,
-            (*path, part),
-            f"is {leaf.dtype.name}{list(leaf.shape)}, but {name} of shape {shape} needs "
-            f"{' or '.join(dtypes)}{[*stack, *one]}",
-        )
-    return QArray(*map(parts.get, PARTS), FORMATS[name], groups, jnp.dtype(dtype))  # type: ignore
+    arrays = {part: unboxed(value) for part, value in parts.items()}
+    for part, array in arrays.items():
+        is_array = isinstance(array, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+        _require(is_array, (*path, part), "is not an array")
+    if problem := misfit(format, groups, arrays):
+        raise ValueError(f"{_place(path)}/{shortened(problem, 400)}")
+    leaves = {part: parts.get(part) for part in PARTS}
+    return with_word_box(QArray(**leaves, format=format, groups=groups, dtype=jnp.dtype(dtype)))
 
 
 def _key(path: Path, data: Any, implementation: str) -> Any:
@@ -160,19 +161,20 @@ def _key(path: Path, data: Any, implementation: str) -> Any:
     try:
         return jax.eval_shape(wrap, data) if isinstance(data, jax.ShapeDtypeStruct) else wrap(data)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"/{tensor_name(path)} is no random key: {error}") from error
+        raise ValueError(f"{_place(path)} is no random key: {shortened(str(error))}") from error
 
 
 def _as_tuple(names: Any) -> Any:
     return tuple(map(_as_tuple, names)) if isinstance(names, list) else names
 
 
-def build(node: Any, path: Path, tensor: Callable[[str, Any], Any]) -> Any:
+def build(node: Any, path: Path, tensor: Callable[[str, Any], Any], depth: int = 0) -> Any:
     """The tree that `node` describes, or a ValueError.
 
     `tensor(name, dtype)` gives an array or only its shape. A `dtype` reinterprets its bytes.
     """
-    below = lambda key, value: build(value, (*path, key), tensor)
+    _check_depth(depth, path)
+    below = lambda key, value: build(value, (*path, key), tensor, depth + 1)
     match node:
         case None | bool() | int() | float():
             return node
@@ -189,10 +191,10 @@ def build(node: Any, path: Path, tensor: Callable[[str, Any], Any]) -> Any:
         case ["list" | "tuple" as kind, *items]:
             return _SEQUENCES[kind](below(*item) for item in enumerate(items))
         case ["qarray", *static, parts] if len(static) == 5:
-            return _qarray(path, static, build(parts, path, tensor))
-        case ["partitioned" | "logical" as kind, list(names), value]:
-            return _BOXES[kind](build(value, path, tensor), _as_tuple(names))
-    raise ValueError(f"/{tensor_name(path)} has the unknown description {str(node)[:80]}")
+            return _qarray(path, static, build(parts, path, tensor, depth + 1))
+        case ["partitioned" | "logical" as kind, names, value] if _are_axis_names(names):
+            return _BOXES[kind](build(value, path, tensor, depth + 1), _as_tuple(names))
+    raise ValueError(f"{_place(path)} has the unknown description {quoted(node)}")
 
 
 def _is_item(item: Any) -> bool:

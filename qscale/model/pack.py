@@ -6,8 +6,10 @@ import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
 from qscale.layers.call import Site
 from qscale.model import placement
@@ -18,7 +20,12 @@ from qscale.model.sites import is_variable, observing, send_out, trace, variable
 from qscale.numerics.qarray import QArray
 
 
-def _masks(program: Program) -> dict[Path, list[np.ndarray]]:
+def _inputs(program: Program) -> list[Any]:
+    zeros = lambda x: np.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
+    return list(map(zeros, program.arrays))
+
+
+def _masks(program: Program) -> dict[Path, list[Any]]:
     """Every mask that each layer is called with. A model may compute them, so it has to run."""
     seen: dict[Path, list[np.ndarray]] = collections.defaultdict(list)
 
@@ -26,31 +33,68 @@ def _masks(program: Program) -> dict[Path, list[np.ndarray]]:
         output, mask = run(site.operands), site.operands.mask
         return output if mask is None else send_out(seen[site.path].append, mask, output)
 
-    zeros = lambda x: np.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
     with observing(listener):
         run = jax.jit(lambda *arguments: split_arrays(program.run(*arguments))[0])
-        jax.block_until_ready(run(program.variables, list(map(zeros, program.arrays))))
+        jax.block_until_ready(run(program.variables, _inputs(program)))
+    return seen if any(seen.values()) else _traced_masks(program)
+
+
+def _traced_masks(program: Program) -> dict[Path, list[Any]]:
+    """The masks where nothing runs, as under `eval_shape`. None for one inside a scan."""
+    seen: dict[Path, list[Any]] = collections.defaultdict(list)
+    outermost = get_opaque_trace_state()
+
+    def listener(site: Site, run: Any) -> Array:
+        if (mask := site.operands.mask) is not None:
+            usable = is_concrete([mask]) or get_opaque_trace_state() == outermost
+            seen[site.path].append(mask if usable else None)
+        return run(site.operands)
+
+    with observing(listener):
+        program.run(program.variables, _inputs(program))
     return seen
 
 
-def _with_mask(kernel: Kernel, masks: dict[Path, list[np.ndarray]]) -> tuple[Kernel, Any]:
+def _same_mask(a: Any, b: Any) -> bool:
+    return a is b or (is_concrete([a, b]) and np.array_equal(a, b))
+
+
+def _with_mask(kernel: Kernel, masks: dict[Path, list[Any]]) -> tuple[Kernel, Any]:
     if not kernel.to_pack or kernel.site.operands.mask is None:
         return kernel, None
     seen = [mask for call in kernel.calls for mask in masks.get(call.site.path, ())]
-    if seen and all(np.array_equal(mask, seen[0]) for mask in seen):
+    known = seen and all(mask is not None for mask in seen)
+    if known and all(_same_mask(mask, seen[0]) for mask in seen):
         return kernel, seen[0]
-    obstacle = "it has several masks" if seen else "its mask is not known"
+    obstacle = "it has several masks" if known else "its mask is not known"
     return dataclasses.replace(kernel, obstacle=obstacle), None
 
 
+def _without_unit_scale(packed: QArray, path: Path) -> QArray:
+    """Drops scales that are 1, or NaN for a row that has diverged. It never drops a NaN."""
+    if packed.scale is None:
+        return packed
+    diverged = jnp.isnan(packed.scale).any()
+    if is_concrete([diverged]):
+        return packed if diverged else dataclasses.replace(packed, scale=None)
+
+    def refuse(diverged: np.ndarray) -> None:
+        if diverged:
+            raise FloatingPointError(
+                f"The kernel of /{joined(path)} has NaN, which {packed.format.name} codes with no "
+                "scale cannot hold. Outside jit, pack keeps a NaN scale for such a kernel."
+            )
+
+    # A traced result's structure cannot depend on values, so the check waits until they exist.
+    return dataclasses.replace(packed, codes=send_out(refuse, diverged, packed.codes), scale=None)
+
+
 def _pack_kernel(kernel: Kernel, mask: Any) -> QArray:
-    value, state = jax.tree.map(placement.on_auto_mesh, (kernel.value, kernel.state))
-    with placement.without_mesh():
+    def encode(value: Array, state: Any, mask: Any) -> QArray:
         packed = encoder(kernel)(value, state, mask)
-    scale = packed.scale
-    if kernel.has_unit_scale and is_concrete([scale]) and np.all(np.asarray(scale) == 1):
-        packed = dataclasses.replace(packed, scale=None)
-    return placement.placed_like(packed, kernel.value)
+        return _without_unit_scale(packed, kernel.site.path) if kernel.has_unit_scale else packed
+
+    return placement.encoded_in_place(encode, kernel.value, kernel.state, mask)
 
 
 def pack(model: Any, /, *arguments: Any, **keywords: Any) -> Any:

@@ -2,18 +2,17 @@
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from qscale.model.boxes import Names, fitted, with_word_box
+from qscale.numerics.parts import PARTS
 from qscale.numerics.qarray import QArray
-
-Names = tuple[Any, ...]
-PARTS = ("codes", "scale", "zero_point", "tensor_scale")
 
 
 def _names_by_part(packed: QArray, names: Sequence[Any]) -> dict[str, Names]:
@@ -31,32 +30,25 @@ def _names_by_part(packed: QArray, names: Sequence[Any]) -> dict[str, Names]:
     return dict(zip(PARTS, (codes, scale, scale, stack)))
 
 
-def _dividing(names: Names, shape: tuple[int, ...], mesh: Any) -> Names:
-    """`names`, less those whose devices do not divide their axis, which packing has shortened."""
-
-    def devices(name: Any) -> int:
-        sizes = {} if mesh is None else mesh.shape
-        return math.prod(sizes.get(n, 1) for n in (name if isinstance(name, tuple) else (name,)))
-
-    return tuple(None if size % devices(name) else name for name, size in zip(names, shape))
-
-
-def _each_part(packed: QArray, names: Sequence[Any], mesh: Any, function: Any) -> QArray:
-    changes = {
-        part: function(leaf, _dividing(names, leaf.shape, mesh))
-        for part, names in _names_by_part(packed, names).items()
-        if (leaf := getattr(packed, part)) is not None
-    }
+def _each_part(packed: QArray, names: Sequence[Any], function: Any) -> QArray:
+    by_part = _names_by_part(packed, names)
+    changes = {part: function(leaf, by_part[part]) for part, leaf in packed.parts.items()}
     return dataclasses.replace(packed, **changes)
 
 
 def _sharding(kernel: Any) -> NamedSharding | None:
     sharding = None if isinstance(kernel, jax.core.Tracer) else getattr(kernel, "sharding", None)
-    placed = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh)
-    return sharding if placed else None
+    if not isinstance(sharding, NamedSharding):
+        return None
+    if isinstance(sharding.mesh, jax.sharding.Mesh):
+        return sharding
+    # An abstract model's mesh has no devices. Those of `jax.set_mesh` are meant, if it is the same.
+    if sharding.mesh.empty or sharding.mesh != jax.sharding.get_abstract_mesh():
+        return None
+    return NamedSharding(jax.sharding.get_mesh(), sharding.spec)
 
 
-def on_auto_mesh(x: Any) -> Any:
+def _on_auto_mesh(x: Any) -> Any:
     """`x` on the same devices, with its sharding left to XLA, which can follow the packing."""
     sharding = _sharding(x)
     if sharding is None or not sharding.mesh.explicit_axes:
@@ -65,30 +57,57 @@ def on_auto_mesh(x: Any) -> Any:
     return jax.device_put(x, NamedSharding(mesh, sharding.spec))
 
 
-def without_mesh() -> Any:
-    """A context that suspends `jax.set_mesh`, so that arrays from `on_auto_mesh` can be used."""
+def _without_mesh() -> Any:
+    """A context that suspends `jax.set_mesh`, so that arrays from `_on_auto_mesh` can be used."""
     explicit = jax.sharding.get_abstract_mesh().explicit_axes
     return jax.set_mesh(None) if explicit else contextlib.nullcontext()
 
 
 def placed_like(packed: Any, kernel: Any) -> Any:
-    """`packed`, a `QArray` or an array, sharded as the float `kernel` is."""
+    """`packed`, a `QArray` or an array, sharded as `kernel` is, which may be packed itself."""
+    if isinstance(packed, QArray) and isinstance(kernel, QArray):
+        own = kernel.parts
+        alike = (name for name, x in packed.parts.items() if jnp.shape(own.get(name, 0)) == x.shape)
+        changes = {name: placed_like(getattr(packed, name), own.get(name)) for name in alike}
+        return dataclasses.replace(packed, **changes)
     if (sharding := _sharding(kernel)) is None:
         return packed
     if not isinstance(packed, QArray):
         return jax.device_put(packed, sharding)
-    put = lambda leaf, names: jax.device_put(leaf, sharding.update(spec=PartitionSpec(*names)))
-    return _each_part(packed, tuple(sharding.spec), sharding.mesh, put)
+
+    def put(leaf: Any, names: Names) -> Any:
+        spec = PartitionSpec(*fitted(names, leaf.shape, sharding.mesh))
+        return jax.device_put(leaf, sharding.update(spec=spec))
+
+    return _each_part(packed, tuple(sharding.spec), put)
+
+
+def encoded_in_place(encode: Callable[..., QArray], kernel: Any, *others: Any) -> QArray:
+    """`encode(kernel, *others)`, sharded as `kernel` is."""
+    sharding = jax.typeof(kernel).sharding
+    mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
+    if not (isinstance(kernel, jax.core.Tracer) and mesh.explicit_axes):
+        arguments = jax.tree.map(_on_auto_mesh, (kernel, *others))
+        with _without_mesh():
+            packed = encode(*arguments)
+        return placed_like(packed, kernel)
+
+    def run(specs: Any) -> QArray:
+        on_auto_axes = jax.sharding.auto_axes(encode, axes=mesh.explicit_axes, out_sharding=specs)
+        return on_auto_axes(kernel, *others)
+
+    spec = lambda leaf, names: PartitionSpec(*fitted(names, leaf.shape, mesh))
+    with jax.sharding.use_abstract_mesh(mesh):
+        shapes = jax.eval_shape(lambda: run(PartitionSpec()))
+        return run(_each_part(shapes, tuple(sharding.spec), spec))
 
 
 def boxed_like(packed: QArray, variable: Any) -> Any:
     """`packed`, with a Linen `variable`'s axis names on each leaf, where Flax looks for them."""
     if not isinstance(variable, nn.Partitioned):
         return nn.meta.replace_boxed(variable, packed)
-    sharding = _sharding(variable.value)
-    mesh = variable.mesh or (sharding and sharding.mesh)
     box = lambda leaf, names: variable.replace(value=leaf, names=names)
-    return _each_part(packed, variable.names, mesh, box)
+    return with_word_box(_each_part(packed, variable.names, box))
 
 
 def unboxed(variable: Any) -> Any:

@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import serialization
+import numpy as np
+from flax.core import meta
 from jax import Array
 
 from qscale.numerics import packing
 from qscale.numerics.formats import FORMATS, Format
 from qscale.numerics.groups import Groups
+from qscale.numerics.parts import HOW_TO_CAST, PARTS, code_dtypes, code_shape
 from qscale.numerics.scales import Scale
 
 
@@ -24,7 +26,7 @@ def full_step(scale: Scale, groups: Groups) -> Array | None:
     if scale.step is None:
         return None
     step = scale.step.astype(jnp.float32)
-    return groups.expand(step if scale.tensor is None else step * scale.tensor)
+    return groups.expand(step if scale.tensor is None else step * scale.tensor.astype(jnp.float32))
 
 
 def to_values(levels: Array, step: Array | None, dtype: Any) -> Array:
@@ -34,6 +36,36 @@ def to_values(levels: Array, step: Array | None, dtype: Any) -> Array:
         return values.astype(dtype)
     largest = min(float(jnp.finfo(dtype).max), float(jnp.finfo(jnp.float32).max))
     return jnp.clip(values if step is None else values * step, -largest, largest).astype(dtype)
+
+
+def _is_float_array(part: Any) -> bool:
+    part = part.value if isinstance(part, meta.Partitioned) else part
+    return isinstance(part, Array | np.ndarray) and jnp.issubdtype(part.dtype, jnp.floating)
+
+
+def _blanked(part: Any, shapes: list[tuple[int, ...]]) -> Any:
+    """False in place of an array that ends in one of `shapes`. A norm or a mean of it stays."""
+
+    def blank(x: Any) -> Any:
+        fits = any(x.shape[x.ndim - len(shape) :] == shape for shape in shapes)
+        zeros_like = np.zeros_like if isinstance(x, np.ndarray) else jnp.zeros_like
+        return zeros_like(x, bool) if fits else x
+
+    return jax.tree.map(blank, part)
+
+
+@jax.custom_jvp
+def _untrainable(part: Array) -> Array:
+    return part
+
+
+@_untrainable.defjvp
+def _refuse_gradient(primals: tuple[Array], tangents: Any) -> Any:
+    raise TypeError(
+        f"A QArray cannot be differentiated with respect to its {primals[0].dtype} codes or "
+        "scales: an optimizer turns even their zero gradient into NaN. Take the gradient with "
+        "respect to the other variables only."
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -47,7 +79,7 @@ class QArray:
 
     Attributes:
         codes: The packed codes.
-        scale: One scale for each group, or None where it is 1.
+        scale: One scale for each group, of either sign, or None where it is 1.
         zero_point: One code for each group that stands for zero, or None.
         tensor_scale: A second scale for the whole array (nvfp4), or None.
         format: The format of one code.
@@ -62,6 +94,22 @@ class QArray:
     format: Format = _static()
     groups: Groups = _static()
     dtype: Any = _static()
+
+    def __post_init__(self) -> None:
+        # `jax.tree.map` rebuilds a QArray around an optimizer's updates, or around a cast. Floats
+        # in place of integers are no codes, and adding even 0.0 to a word loses its low bits. So
+        # they become False, which adds exactly, and which `unpack` refuses.
+        if _is_float_array(self.codes) and not self.format.holds_nan:
+            shapes = [code_shape(self.format, self.groups, w) for w in (jnp.uint8, jnp.uint32)]
+            object.__setattr__(self, "codes", _blanked(self.codes, shapes))
+        if _is_float_array(self.zero_point):
+            blanked = _blanked(self.zero_point, [self.groups.scale_shape])
+            object.__setattr__(self, "zero_point", blanked)
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """Those of the codes, scale, zero point and tensor scale that it has, by name."""
+        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,25 +136,77 @@ class QArray:
         """The leading axes that `nn.scan` or `vmap` added to the leaves."""
         return self.codes.shape[: self.codes.ndim - len(self.groups.flat_shape(0))]
 
+    def astype(self, dtype: Any) -> "QArray":
+        """The same codes and scales, for values of the float `dtype`."""
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(
+                f"The values of {self} are floats, not {jnp.dtype(dtype)}. Dequantize it first."
+            )
+        return dataclasses.replace(self, dtype=jnp.dtype(dtype))
+
+    def dtype_beside(self, other: Any) -> Any:
+        """The dtype that it counts as, where it meets an array of dtype `other`.
+
+        Codes have no float precision to keep, so float32 gives way to a 16-bit float.
+        """
+        gives_way = self.dtype == jnp.float32 and other in (jnp.bfloat16, jnp.float16)
+        return jnp.dtype(other if gives_way else self.dtype)
+
+    @property
+    def lookup_dtype(self) -> Any:
+        """The dtype of a table's rows, which meet no other array: bfloat16 after a cast to it."""
+        floats = [self.scale, self.tensor_scale, self.codes if self.format.bits == 8 else None]
+        cast = any(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves(floats))
+        return self.dtype_beside(jnp.bfloat16) if cast else self.dtype
+
+    def by_tensor(self) -> "QArray":
+        """With one scale for the rows' equal, positive ones. It is NaN if any of them is."""
+        own_axes = tuple(range(-self.ndim, 0))
+        scale, zero_point = self.scale, self.zero_point
+        if scale is not None:
+            diverged = jnp.isnan(scale).any(own_axes, keepdims=True)
+            largest = jnp.max(scale.astype(jnp.float32), own_axes, keepdims=True, initial=0)
+            scale = jnp.where(diverged, jnp.nan, largest).astype(scale.dtype)
+        if zero_point is not None:
+            lowest = jnp.iinfo(zero_point.dtype).min
+            zero_point = jnp.max(zero_point, own_axes, keepdims=True, initial=lowest)
+        groups = dataclasses.replace(self.groups, granularity="tensor")
+        return dataclasses.replace(self, scale=scale, zero_point=zero_point, groups=groups)
+
+    def _usable_codes(self) -> Array:
+        """The codes in their format's own dtype, or an error if a cast has spoiled them."""
+        format, codes = self.format, self.codes
+        lost = self.zero_point is not None and self.zero_point.dtype == bool
+        if lost or codes.dtype.name not in code_dtypes(format):
+            dtype = "bfloat16 or another float" if lost or codes.dtype == bool else codes.dtype
+            raise TypeError(f"The codes of {self} have been cast to {dtype}. {HOW_TO_CAST}")
+        if not format.holds_nan:
+            return codes
+        if codes.dtype.itemsize == 1:
+            codes = _untrainable(codes)
+        codes = jax.lax.stop_gradient(codes)
+        if codes.dtype == format.native:
+            return codes
+        # bfloat16 rounds float16's largest level up, and out of its range.
+        return jnp.clip(codes.astype(jnp.float32), format.low, format.high).astype(format.native)
+
     def unpack(self) -> "Coded":
         """The levels and scales, ready to compute with."""
-        format, groups = self.format, self.groups
-        if self.codes.dtype not in ((format.native,) if format.native else (jnp.uint8, jnp.uint32)):
-            raise TypeError(
-                f"The codes of {self} have been cast to {self.codes.dtype}. To cast packed "
-                "variables, skip the kernels: is_leaf=lambda x: isinstance(x, qscale.QArray)."
-            )
+        format, groups, codes = self.format, self.groups, self._usable_codes()
         if format.native:
-            flat = jnp.moveaxis(self.codes, -1, groups.position)
+            flat = jnp.moveaxis(codes, -1, groups.position)
         else:
-            flat = packing.unpack(self.codes, format.bits, groups.position, groups.length)
+            flat = packing.unpack(codes, format.bits, groups.position, groups.length)
             flat = format.decode(flat)
         levels = groups.unflatten(flat)
         if self.zero_point is not None:
             levels = levels.astype(jnp.int32) - groups.expand(self.zero_point.astype(jnp.int32))
         levels = levels.astype(format.level_dtype(self.zero_point is not None))
-        scale = Scale(self.scale, self.zero_point, self.tensor_scale)
-        return Coded(levels, scale, self.codes, format, groups, self.dtype)
+        step = self.scale
+        if step is not None and step.dtype.itemsize == 1:
+            step = _untrainable(step)
+        scale = Scale(step, self.zero_point, self.tensor_scale)
+        return Coded(levels, scale, codes, format, groups, self.dtype)
 
     def take(self, indices: Array) -> "QArray":
         """The given rows of a matrix that was quantized along its last axis."""
@@ -125,12 +225,10 @@ class QArray:
         return f"QArray({self.format.name}, shape={self.shape}, dtype={jnp.dtype(self.dtype)})"
 
 
-_LEAVES = "codes", "scale", "zero_point", "tensor_scale"
-serialization.register_serialization_state(
-    QArray,
-    lambda packed: {name: getattr(packed, name) for name in _LEAVES},
-    lambda packed, state: dataclasses.replace(packed, **state),
-)
+def product_dtype(dtype: Any, kernel: Array | QArray) -> Any:
+    """The dtype in which an activation of `dtype` is multiplied by `kernel`."""
+    own = kernel.dtype_beside(dtype) if isinstance(kernel, QArray) else kernel.dtype
+    return jnp.promote_types(dtype, own)
 
 
 @jax.tree_util.register_dataclass

@@ -72,7 +72,11 @@ class _Product(QuantModule):
         kernel, bias = _kernel(self, parameter, self.kernel_init, shape), None
         if self.use_bias:
             bias = self.param("bias", self.bias_init, shape[-1:], self.param_dtype)
-        dtype = jnp.dtype(self.dtype or jnp.promote_types(x.dtype, kernel.dtype))
+        if isinstance(kernel, QArray):  # A bias has the dtype that the kernel would have had.
+            kernel_dtype = kernel.dtype_beside((x if bias is None else bias).dtype)
+        else:
+            kernel_dtype = kernel.dtype
+        dtype = jnp.dtype(self.dtype or jnp.promote_types(x.dtype, kernel_dtype))
 
         def function(operands: Operands, **options: Any) -> Array:
             x, kernel, bias = operands.x.astype(dtype), operands.kernel, operands.bias

@@ -1,9 +1,12 @@
+import dataclasses
 import json
 import os
 import pathlib
 import struct
 import tempfile
+import time
 import tracemalloc
+import zlib
 from unittest import mock
 
 import flax.linen as nn
@@ -20,6 +23,8 @@ from tests.model import models
 
 # Written by qscale 0.1.0 from `version_1_contents()`. It stands for old files: never rewrite it.
 VERSION_1 = pathlib.Path(__file__).parents[1] / "data" / "version1.safetensors"
+# The same for format version 2, from `version_2_contents()`.
+VERSION_2 = VERSION_1.with_name("version2.safetensors")
 LEVELS = {
     "int8": [[127, -64], [1, 127], [0, 3]],
     "int4": [[7, -1], [-3, 7], [0, 2]],
@@ -28,6 +33,7 @@ LEVELS = {
     "mxfp4": [[6, 0.5], [-1.5, -4], [0, 3]],
     "binary": [[1, -1], [-1, -1], [1, 1]],
 }
+SCALES = [-0.25, 3]
 
 
 def version_1_contents():
@@ -35,6 +41,22 @@ def version_1_contents():
     params = {f: {"kernel": qscale.quantize(np.float32(x), f, axis=0)} for f, x in LEVELS.items()}
     bias = nn.Partitioned(jnp.bfloat16([1.5, -2]), ("columns",))
     return {"params": params | {"a/b": {"bias": bias}}, "other": {0: [jnp.int32(7), None]}}
+
+
+def version_2_contents():
+    """Adds 16-bit scales of both signs, which turn int4's levels into `LEVELS["int4"] * SCALES`."""
+    contents = version_1_contents()
+    kernel = contents["params"]["int4"]["kernel"]
+    for dtype in ("float16", "bfloat16"):
+        contents[dtype] = dataclasses.replace(kernel, scale=jnp.asarray([SCALES], dtype))
+    return contents
+
+
+def nested(levels):
+    tree = 1
+    for _ in range(levels):
+        tree = {"a": tree}
+    return tree
 
 
 def assert_same(actual, expected):
@@ -87,6 +109,31 @@ class RoundTripTest(FileCase):
             np.testing.assert_array_equal(loaded["params"][name]["kernel"].dequantize(), levels)
         assert_same(loaded["params"]["a/b"], version_1_contents()["params"]["a/b"])
         self.assertEqual(loaded["other"], {0: [7, None]})
+
+    def test_version_2_still_loads(self):
+        loaded = qscale.load(VERSION_2)
+        for name, levels in LEVELS.items():
+            np.testing.assert_array_equal(loaded["params"][name]["kernel"].dequantize(), levels)
+        for dtype in ("float16", "bfloat16"):
+            self.assertEqual(loaded[dtype].scale.dtype, dtype)
+            values = np.multiply(LEVELS["int4"], SCALES)
+            np.testing.assert_array_equal(loaded[dtype].dequantize(), values)
+
+    def test_the_checksums_are_the_documented_ones(self):
+        qscale.save(self.path, {"b": np.int16([[1, 2]]), "a": np.bool_(True)})
+        metadata = header_of(self.path.read_bytes())[0]["__metadata__"]
+        crc = lambda data: f"{zlib.crc32(data):08x}"
+        self.assertEqual(metadata["qscale.version"], "2")
+        self.assertEqual(metadata["qscale.tree_crc32"], crc(b'{"b":["array"],"a":["array"]}'))
+        expected = [crc(b"bool[]\1"), crc(b"int16[1, 2]\1\0\2\0")]
+        self.assertEqual(json.loads(metadata["qscale.tensor_crc32"]), expected)
+
+    def test_odd_values_and_the_limits_themselves(self):
+        numbers = [float("nan"), float("-inf"), 2**80, True]
+        variables = {"numbers": numbers, "deep": nested(99), "axes": np.ones((1,) * 32, "f")}
+        loaded = self.round_trip(variables | {"big_endian": np.array([1, 2], ">i4")})
+        self.assertEqual(loaded.pop("big_endian").tolist(), [1, 2])
+        np.testing.assert_equal(jax.device_get(loaded), variables)
 
     def test_the_layout_is_the_documented_one(self):
         qscale.save(self.path, version_1_contents())
@@ -165,6 +212,29 @@ class SaveTest(FileCase):
             qscale.save(self.path, variables)
         self.assertEmpty(os.listdir(self.folder))
 
+    @parameterized.named_parameters(
+        ("sliced", lambda q: jax.tree.map(lambda x: x[:1], q), "codes is uint8.1, 2.*needs"),
+        ("cast", lambda q: jax.tree.map(jnp.bfloat16, q), "codes has been lost in a cast"),
+        ("signed_words", lambda q: jax.tree.map(jnp.int32, q), "codes is int32"),
+        ("no_codes", lambda q: jax.tree.map(lambda x: None, q), "must have codes"),
+        ("numbers", lambda q: jax.tree.map(lambda x: 1, q), "is not an array"),
+        ("values", lambda q: q.astype(jnp.float8_e5m2fnuz), "float8_e5m2fnuz"),
+        ("names", lambda q: nn.Partitioned(q, (object(),)), "has the axis names"),
+        ("deep", lambda q: nested(100), "nested over 100 levels"),
+        ("very_deep", lambda q: nested(5000), "nested over 100 levels"),
+        ("axes", lambda q: np.ones((1,) * 33), "33 axes, and the limit is 32"),
+        ("surrogate", lambda q: {"\ud800": 1}, "surrogate"),
+        ("description", lambda q: {"k" * 2**25: 1}, "header takes"),
+        ("header", lambda q: {'"' * (2**23 + 9): 1}, "header takes"),
+    )
+    def test_what_load_would_refuse_replaces_no_file(self, spoil, message):
+        old = self.round_trip({"x": jnp.ones(3)})
+        kernel = version_1_contents()["params"]["int4"]["kernel"]
+        with self.assertRaisesRegex(ValueError, f"Cannot save.*{message}") as caught:
+            qscale.save(self.path, {"kernel": spoil(kernel)})
+        self.assertLess(len(str(caught.exception)), 600)
+        assert_same(qscale.load(self.path), old)
+
     def test_a_missing_folder_or_file_is_named(self):
         with self.assertRaisesRegex(FileNotFoundError, "no folder .*missing"):
             qscale.save(self.folder / "missing" / "model", {})
@@ -200,7 +270,7 @@ class DamageTest(FileCase):
         self.refused(safetensors.numpy.save({"x": np.ones(2)}), "qscale.save did not write it")
 
     @parameterized.parameters(
-        ("qscale.version", "1", "2", "version '2'.*upgrade qscale"),
+        ("qscale.version", "1", "3", "version '3'.*upgrade qscale"),
         ("qscale.version", "1", "one", "version 'one'.*damaged"),
         ("qscale.tree", '{"params"', '"params"', "has no JSON"),
         ("qscale.tree", '"a/b"', '"c"', "lacks the tensor 'params/c/bias'"),
@@ -219,6 +289,53 @@ class DamageTest(FileCase):
         self.assertIn(old, header["__metadata__"][key])
         header["__metadata__"][key] = header["__metadata__"][key].replace(old, new, 1)
         self.refused(with_header(header, tensors), message)
+
+    def test_a_changed_tensor_is_named(self):
+        header, tensors = header_of(VERSION_2.read_bytes())
+        for name in header.keys() - {"__metadata__"}:
+            changed = bytearray(tensors)
+            changed[header[name]["data_offsets"][1] - 1] ^= 1
+            self.path.write_bytes(with_header(header, changed))
+            with self.assertRaisesRegex(ValueError, f"damaged: the tensor '{name}' does not match"):
+                qscale.load(self.path)
+
+    def test_no_changed_byte_goes_unnoticed(self):
+        qscale.save(self.path, {"w": np.float32([[1, 2]]), "step": 7})
+        data = self.path.read_bytes()
+        for place in range(len(data)):
+            for bits in (1, 3, ord("F") ^ ord("I")):
+                changed = bytearray(data)
+                changed[place] ^= bits
+                self.path.write_bytes(changed)
+                with self.assertRaises(ValueError, msg=bytes(changed)):
+                    qscale.load(self.path)
+
+    @parameterized.named_parameters(
+        ("axes", ["int4", "float32", [1] * 8000, list(range(8000)), "axis"], "8000 axes"),
+        ("contracted", ["int4", "float32", [3], list(range(10**5)), "axis"], "has the axes"),
+        ("size", ["int4", "float32", [10**4000], [0], "axis"], "has shape"),
+        ("format", ["x" * 10**5, "float32", [3], [0], "axis"], "unknown format"),
+        ("dtype", ["int4", [[0] * 99] * 99, [3], [0], "axis"], "has the dtype"),
+        ("granularity", ["int4", "float32", [3], [0], "x" * 10**5], "has the granularity"),
+    )
+    def test_a_huge_description_gets_a_quick_short_refusal(self, fields, message):
+        key = "k" * 10**4
+        tree = json.dumps({key: ["qarray", *fields, {"codes": ["array"]}]})
+        metadata = {"qscale.version": "1", "qscale.tree": tree}
+        safetensors.numpy.save_file({f"{key}/codes": np.zeros(2, "u1")}, self.path, metadata)
+        start = time.thread_time()
+        with self.assertRaisesRegex(ValueError, message) as caught:
+            qscale.load(self.path)
+        self.assertLess(time.thread_time() - start, 0.5)
+        self.assertLess(len(str(caught.exception)), 600)
+
+    @parameterized.parameters(101, 10**5)
+    def test_deep_nesting(self, levels):
+        metadata = {"qscale.version": "1", "qscale.tree": '{"a":' * levels + "1" + "}" * levels}
+        self.refused(safetensors.numpy.save({}, metadata), "nested over 100 levels")
+
+    def test_a_header_over_the_limit(self):
+        self.refused(with_header({"__metadata__": {"a": "x" * 2**25}}, b""), "limit is 33,554,432")
 
     def test_a_tensor_that_claims_terabytes(self):
         header, tensors = header_of(VERSION_1.read_bytes())

@@ -189,6 +189,80 @@ class KernelsTest(PackCase):
             pack(Block(), X)
 
 
+RULES = {
+    "fixed": Quantizer("int4", scale=0.25, granularity="tensor"),
+    "lsq": Quantizer("int4", scale=qscale.Lsq(), granularity="tensor"),
+    "pact": Quantizer("uint4", scale=qscale.Pact(), granularity="tensor"),
+    "ema": Quantizer("uint8", scale=qscale.Ema(), granularity="tensor"),
+    "step_and_range": Quantizer("int8", scale=qscale.StepAndRange(), granularity="tensor"),
+}
+
+
+def with_nan(variables):
+    params = variables["params"]
+    return variables | {"params": params | {"kernel": params["kernel"].at[3, 1].set(np.nan)}}
+
+
+class OneScaleTest(PackCase):
+    @parameterized.named_parameters(RULES.items())
+    def test_a_tensors_scale_is_stored_once_and_hides_no_nan(self, role):
+        model = quantize_model(nn.Dense(4), {"weight": role})
+        variables = qscale.calibrate(model, init(nn.Dense(4), X), [X])
+        (kernel,) = kernels(self.packed(model, variables, X))
+        self.assertEqual((kernel.groups.granularity, kernel.scale.shape), ("tensor", (1, 1)))
+        self.assertTrue(np.isnan(run(model, pack(model, with_nan(variables), X), X)).all())
+
+    def test_each_layer_of_a_stack_has_its_own(self):
+        model = quantize_model(models.Scanned(), {"weight": RULES["ema"]})
+        (kernel,) = kernels(self.packed(model, qscale.calibrate(model, init(model, X), [X]), X))
+        self.assertEqual((kernel.scale.shape, kernel.zero_point.shape), ((3, 1, 1),) * 2)
+
+
+class TracedTest(parameterized.TestCase):
+    def assert_same_tree(self, function, variables):
+        concrete, abstract = function(variables), jax.eval_shape(function, variables)
+        self.assertNotEmpty(kernels(concrete))
+        self.assertEqual(jax.tree.structure(abstract), jax.tree.structure(concrete))
+        for a, b in zip(jax.tree.leaves(abstract), jax.tree.leaves(concrete)):
+            self.assertEqual((a.shape, a.dtype), (b.shape, b.dtype))
+
+    @parameterized.parameters(
+        *qscale.PRESETS,
+        *(({"weight": role},) for role in RULES.values()),
+        *(({"weight": role.replace(granularity="axis")},) for role in RULES.values()),
+        ({"weight": Quantizer("int8", scale=1)},),
+        ({"weight": Quantizer("binary", granularity="tensor")},),
+    )
+    def test_eval_shape_has_the_packed_structure(self, config):
+        boxed = nn.with_partitioning(nn.initializers.normal(), ("rows", None))
+        layer = nn.Dense(4, kernel_init=boxed)
+        model = quantize_model(layer, config)
+        variables = qscale.calibrate(model, init(layer, X), [X])
+        self.assert_same_tree(lambda v: pack(model, v, X), variables)
+
+    @parameterized.parameters(np, jnp)
+    def test_a_masked_kernel_is_packed_too(self, numpy):
+        class Masked(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                return nn.Conv(3, (3, 3), mask=numpy.tril(numpy.ones((3, 3, 3, 3))))(x)
+
+        model = quantize_model(Masked(), "w4")
+        variables, function = init(model, IMAGES), lambda v: pack(model, v, IMAGES)
+        self.assert_same_tree(function, variables)
+        packed = jax.jit(function)(variables)
+        assert_close(run(model, packed, IMAGES), run(model, variables, IMAGES))
+
+    def test_a_nan_weight_is_not_hidden_under_jit(self):
+        model = quantize_model(nn.Dense(2), "binary")
+        variables, function = init(model, X), jax.jit(lambda v: pack(model, v, X))
+        (kernel,) = kernels(function(variables))
+        self.assertIsNone(kernel.scale)
+        np.testing.assert_array_equal(kernel.dequantize(), np.sign(variables["params"]["kernel"]))
+        with self.assertRaisesRegex(Exception, "The kernel of / has NaN"):
+            jax.block_until_ready(function(with_nan(variables)))
+
+
 class Autoencoder(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -237,6 +311,72 @@ class ShardingTest(PackCase):
         packed = jax.device_put(packed, nn.get_sharding(packed, mesh))
         with jax.set_mesh(mesh):
             assert_close(run(model, packed, x), expected)
+
+    def boxed(self, partitioning, format, shape):
+        kernel_init = partitioning(nn.initializers.normal(), ("rows", None))
+        layer = nn.Dense(shape[1], kernel_init=kernel_init)
+        model, x = quantize_model(layer, {"weight": format}), models.normal(2, shape[0])
+        variables = init(model, x)
+        path = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()), "model")
+        qscale.save(path, packed := pack(model, variables, x))
+        self.assertEqual(jax.tree.structure(qscale.load(path)), jax.tree.structure(packed))
+        return model, packed, x, run(model, variables, x)
+
+    @parameterized.product(
+        (
+            dict(format="int4", shape=(4304, 8), shard=(538, 2)),
+            dict(format="int4", shape=(4304, 3), shard=(538, 3)),
+            dict(format="int4", shape=(4096, 3), shard=(128, 3)),
+            dict(format="binary", shape=(64, 8), shard=(2, 2)),
+            dict(format="int3", shape=(12, 8), shard=(5, 2)),
+            dict(format="mxfp6_e3m2", shape=(96, 8), shard=(18, 2)),
+            dict(format="nvfp4", shape=(32, 8), shard=(1, 8)),
+            dict(format="uint8", shape=(12, 3), shard=(3, 3)),
+        ),
+        logical=(False, True),
+    )
+    def test_codes_shard_wherever_floats_do(self, format, shape, shard, logical):
+        mesh = jax.make_mesh((4,), ("devices" if logical else "rows",), (AxisType.Auto,))
+        partitioning = nn.with_logical_partitioning if logical else nn.with_partitioning
+        model, packed, x, expected = self.boxed(partitioning, format, shape)
+        rules = [("rows", mesh.axis_names[0])]
+        from_specs = lambda: nn.logical_to_mesh_sharding(nn.get_partition_spec(packed), mesh, rules)
+        jax.device_put(packed, from_specs())
+        shardings = None if logical else nn.get_sharding(packed, mesh)
+        with jax.set_mesh(mesh), nn.logical_axis_rules(rules):
+            placed = jax.device_put(packed, shardings or from_specs())
+            assert_close(run(model, placed, x), expected)
+        self.assertEqual(kernels(placed)[0].codes.value.addressable_shards[0].data.shape, shard)
+
+    @parameterized.parameters(((4096, 3), P("rows", None)), ((4304, 64), P(None, "rows")))
+    def test_large_codes_are_split_with_no_mesh_at_hand(self, shape, spec):
+        _, packed, *_ = self.boxed(nn.with_logical_partitioning, "int4", shape)
+        self.assertEqual(nn.get_partition_spec(packed)["params"]["kernel"].codes, spec)
+
+    @parameterized.parameters("binary", "w4")
+    def test_tracing_on_explicit_axes(self, config):
+        mesh = jax.make_mesh((4,), ("rows",), (AxisType.Explicit,))
+        model = quantize_model(nn.Dense(8), config)
+        variables = init(model, X)
+        expected, params = run(model, variables, X), variables["params"]
+        params["kernel"] = jax.device_put(params["kernel"], NamedSharding(mesh, P("rows")))
+        with jax.set_mesh(mesh):
+            function = lambda variables: pack(model, variables, X)
+            for packed in (function(variables), jax.jit(function)(variables)):
+                self.assertEqual(kernels(packed)[0].codes.sharding.spec, P(None, "rows"))
+                assert_close(run(model, packed, X), expected)
+
+    def test_stacked_words_that_do_not_divide(self):
+        mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
+        boxed = nn.with_partitioning(nn.initializers.normal(), ("rows", None))
+        step = functools.partial(models.Step, functools.partial(nn.Dense, 8, kernel_init=boxed))
+        model = quantize_model(models.Scanned(step), "w4")
+        variables = init(model, X)
+        packed = pack(model, variables, X)
+        packed = jax.device_put(packed, nn.get_sharding(packed, mesh))
+        self.assertEqual(kernels(packed)[0].codes.value.sharding.spec, P(None, None, "rows"))
+        with jax.set_mesh(mesh):
+            assert_close(run(model, packed, X), run(model, variables, X))
 
     def test_partitioned_kernels_under_scan(self):
         boxed = nn.with_partitioning(nn.initializers.normal(), (None, "columns"))
