@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
 
+from qscale.layers import kinds
 from qscale.layers.state import COLLECTION, TALLY, calibrating
-from qscale.model import placement
+from qscale.model import fit, placement
 from qscale.model.interception import FLOAT
 from qscale.model.program import Program, split_arrays
 from qscale.model.rules import Path, Rules, joined
@@ -19,6 +20,7 @@ from qscale.nnx import convert
 from qscale.nnx.call import obstacle
 from qscale.nnx.host import VARIABLE_TYPES, stored_names
 from qscale.nnx.layers import QuantLayer
+from qscale.numerics.groups import Axes
 from qscale.numerics.qarray import QArray
 from qscale.numerics.random import text_salt
 
@@ -186,6 +188,18 @@ def _shape(value: Any) -> Any:
     return jax.tree.map(jnp.shape, value)
 
 
+def _contracted_axes(layer: Any, kernel: QArray) -> Axes:
+    if isinstance(layer, nnx.Embed):
+        return (1,)
+    if isinstance(layer, nnx.LinearGeneral):
+        return tuple(range(len(layer.batch_axis), len(layer.batch_axis) + len(layer.in_features)))
+    if isinstance(layer, nnx.ConvTranspose):
+        return kinds.CONV_TRANSPOSE.axes(layer, None, kernel.ndim)  # type: ignore[arg-type]
+    if isinstance(layer, nnx.Einsum):  # Each call may bring its own equation.
+        return kernel.groups.axes
+    return tuple(range(kernel.ndim - 1))
+
+
 def _problems(model: Any, own: dict[Path, Any], flat: dict[Path, Any]) -> Iterator[str]:
     scales, layers = _scale_types(model), dict(_layers(model))
     yield from (f"the file lacks /{joined(path)}" for path in own if path not in flat)
@@ -196,8 +210,12 @@ def _problems(model: Any, own: dict[Path, Any], flat: dict[Path, Any]) -> Iterat
                 yield f"the model lacks {name}"
         elif _shape(value) != _shape(own[path]):
             yield f"{name} is {_shape(value)} there and {_shape(own[path])} here"
-        elif isinstance(value, QArray) and not isinstance(layers.get(path[:-1]), QuantLayer):
-            yield f"{name} is packed, but its layer is not quantized"
+        elif isinstance(value, QArray):
+            layer = layers.get(path[:-1])
+            if not isinstance(layer, QuantLayer):
+                yield f"{name} is packed, but its layer is not quantized"
+            elif how := fit.difference(value, layer.config.weight, _contracted_axes(layer, value)):
+                yield f"{name} is {how}"
 
 
 def _fresh_stream(path: Path, value: Any) -> Any:

@@ -177,6 +177,74 @@ class PackTest(parameterized.TestCase):
         params = (nnx.state(m, nnx.Param) for m in (model, make()))
         jax.tree.map(np.testing.assert_array_equal, *params)
 
+    @parameterized.parameters(
+        ("binary", "int8", "binary .* there, and int8 .* here"),
+        ("int4", "e2m1", "int4 .* there, and e2m1 .* here"),
+        ("int4", Quantizer("int4", granularity=32), "by row there, .* blocks of 32 here"),
+        ("int4", Quantizer("int4", granularity="tensor"), "by row there, .* by tensor here"),
+        ("int4", Quantizer("int4", scale="minmax"), "there, .* with a zero point here"),
+        ("nvfp4", Quantizer("e2m1", granularity=16), "with a tensor scale there"),
+        ("int4", None, "int4 .* there, and not packed here"),
+    )
+    def test_a_file_of_another_format_is_refused(self, saved, own, message):
+        layer, x = nnx.Linear(64, 8, rngs=nnx.Rngs(0)), normal(2, 64)
+        make = lambda weight: quantize_model(layer, {"weight": weight, "act": "int8"})
+        qscale.save(self.path, qscale.pack(make(saved), x))
+        with self.assertRaisesRegex(ValueError, f"/kernel is .*{message}"):
+            qscale.load(self.path, make(own))
+
+    def test_a_file_with_other_axes_is_refused(self):
+        model = quantize_model(nnx.Linear(8, 8, use_bias=False, rngs=nnx.Rngs(0)), "w8")
+        qscale.save(self.path, {"kernel": qscale.quantize(normal(8, 8), "int8", axis=1)})
+        with self.assertRaisesRegex(ValueError, r"axes \(1,\).* there, .*axes \(0,\)"):
+            qscale.load(self.path, model)
+
+    @parameterized.named_parameters(
+        ("general", lambda r: nnx.LinearGeneral((3, 8), (2, 2), axis=(1, 2), rngs=r)),
+        ("batched", lambda r: nnx.LinearGeneral(8, 2, batch_axis={0: 2}, rngs=r)),
+        ("conv", lambda r: nnx.Conv(8, 2, 3, rngs=r)),
+        ("transposed", lambda r: nnx.ConvTranspose(8, 2, 3, transpose_kernel=True, rngs=r)),
+        ("einsum", lambda r: nnx.Einsum("abc,dc->abd", (4, 8), rngs=r)),
+        ("table", lambda r: nnx.Embed(5, 8, rngs=r)),
+    )
+    def test_each_layer_takes_its_own_file(self, make):
+        layer = make(nnx.Rngs(0))
+        x = np.arange(5) if isinstance(layer, nnx.Embed) else normal(2, 3, 8)
+        model = quantize_model(nnx.Sequential(layer), None, overrides={"layers/0": "w4"})
+        qscale.save(self.path, qscale.pack(model, x))
+        assert_close(qscale.load(self.path, nnx.clone(model))(x), model(x))
+
+    def test_a_learned_width_and_a_tensors_scale_in_each_row_still_load(self):
+        role = Quantizer("int8", scale=qscale.StepAndRange(), granularity="tensor")
+        make = lambda: quantize_model(nnx.Linear(8, 4, rngs=nnx.Rngs(0)), {"weight": role})
+        model = qscale.calibrate(make(), [X])
+        model.weight_step[...] = model.weight_range[...] / 3
+        qscale.save(self.path, qscale.pack(model, X))
+        variables = qscale.load(self.path)
+        self.assertEqual(variables["kernel"].format.name, "int3")
+        assert_close(qscale.load(self.path, make())(X), model(X))
+        state = {"step": model.weight_step[...], "range": model.weight_range[...]}
+        by_row = qscale.quantize(model.kernel[...], role, axis=0, state=state)
+        qscale.save(self.path, variables | {"kernel": by_row})
+        assert_close(qscale.load(self.path, make())(X), model(X))
+
+    @parameterized.parameters(*qscale.PRESETS)
+    def test_eval_shape_has_the_packed_structure(self, config):
+        make = lambda: qscale.pack(quantize_model(nnx.Linear(8, 4, rngs=nnx.Rngs(0)), config), X)
+        types = lambda model: jax.tree.map(lambda x: (x.shape, x.dtype), nnx.state(model))
+        abstract, concrete = (jax.tree.flatten(types(m)) for m in (nnx.eval_shape(make), make()))
+        self.assertEqual(abstract, concrete)
+
+    def test_words_that_do_not_divide_are_split_by_column(self):
+        init = nnx.with_partitioning(nnx.initializers.normal(), ("a", None))
+        make = lambda: quantize_model(nnx.Linear(8, 8, kernel_init=init, rngs=nnx.Rngs(0)), "w4")
+        with jax.set_mesh(jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))):
+            qscale.save(self.path, packed := qscale.pack(make(), X))
+            targets = make(), nnx.eval_shape(make), qscale.pack(make(), X)
+            for model in (packed, *(qscale.load(self.path, target) for target in targets)):
+                self.assertEqual(model.kernel.get_value().codes.sharding.spec, P(None, "a"))
+                assert_close(call(model, X), call(make(), X))
+
     def test_sharded_kernels_give_sharded_codes(self):
         init = nnx.with_partitioning(nnx.initializers.normal(), (None, "a"))
         make = lambda: quantize_model(nnx.Linear(8, 8, kernel_init=init, rngs=nnx.Rngs(0)), "w8")
