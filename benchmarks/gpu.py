@@ -237,7 +237,7 @@ def main() -> int:
     report: dict[str, Any] = {"device": device.device_kind, "jax": jax.__version__}
     print(report)
     if "tests" in flags.only:
-        command = "-m pytest tests/kernels --ignore tests/kernels/test_compile.py -q --tb=short"
+        command = "-m pytest tests/kernels --ignore-glob *test_compile* -q --tb=short"
         workers = ["-n", str(min(os.cpu_count() or 1, 12))]
         tests = subprocess.run([sys.executable, *command.split(), *workers], cwd=ROOT)
         report["tests passed"] = tests.returncode == 0

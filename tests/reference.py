@@ -70,6 +70,24 @@ def fake_quantize(x, name, axis=-1):
     return levels * scale
 
 
+def fake_quantize_unclipped(x, name, axis):
+    """An MX format or nvfp4, under the least scales that clip nothing."""
+    element, block = ("e2m1", 16) if name == "nvfp4" else (MX[name], 32)
+    top = np.float32(largest(element))
+    if name == "nvfp4":
+        codes = np.arange(8, 127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)
+        scales = codes.astype(np.float32) * (np.abs(x).max() / (448 * top))
+    else:
+        scales = np.float32(2) ** np.arange(-126, 120, dtype=np.float32)
+
+    def one(part):
+        needed = np.abs(part).max(axis, keepdims=True) / top
+        scale = scales[np.searchsorted(scales, needed * (1 - 1e-6))]
+        return round_to(element, part / scale) * scale
+
+    return in_blocks(one, x, block, axis)
+
+
 def in_blocks(function, x, block, axis):
     """Applies `function` to each block along one axis."""
     edges = [*range(0, x.shape[axis], block), x.shape[axis]]

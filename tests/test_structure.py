@@ -11,7 +11,16 @@ import qscale
 
 ROOT = pathlib.Path(qscale.__file__).parent
 # A subpackage imports only from earlier levels, and from itself.
-LEVELS = ["numerics", "kernels", "ops", "functions layers", "unit nnx", "model", "optim benchmark"]
+LEVELS = [
+    "compat",
+    "numerics",
+    "kernels",
+    "ops",
+    "functions layers",
+    "unit nnx",
+    "model",
+    "optim benchmark",
+]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names.split()}
 
 
@@ -25,8 +34,8 @@ def imports(path):
 
 class StructureTest(absltest.TestCase):
     def test_imports_point_one_way(self):
-        for path in ROOT.glob("*/*.py"):
-            own = path.parent.name
+        for path in ROOT.glob("*/**/*.py"):
+            own = path.relative_to(ROOT).parts[0]
             for name in imports(path):
                 if name[0] == "qscale" and name[1] != own:
                     self.assertLess(LEVEL[name[1]], LEVEL[own], f"{path} imports {'.'.join(name)}")

@@ -24,7 +24,7 @@ def _fake_quantize(x: Array, scale: Array, zero_point: Array, qmin: int, qmax: i
     levels = jnp.clip(rounded, qmin - zero, qmax - zero)
     inside = levels == rounded
     carrier = (
-        pass_where(jnp.broadcast_to(x, inside.shape), inside)
+        pass_where(jnp.broadcast_to(x, inside.shape), inside).astype(jnp.float32)
         + learned_step * jnp.where(inside, levels - scaled, levels)
         - zero_point * jnp.where(inside, 0, step)
     )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from qscale.numerics.formats import widen
 from qscale.numerics.tangents import pass_where, with_value
 from qscale.ops.quantize import as_float
 
@@ -21,7 +22,7 @@ def relu(x: ArrayLike) -> Array:
 def _dead_zone(x: Array, lower: float, upper: float) -> Array:
     if not lower <= upper:
         raise ValueError(f"lower must be at most upper, got {lower!r} and {upper!r}.")
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    wide = widen(x)
     return (wide >= lower) & (wide <= upper)
 
 
@@ -37,7 +38,7 @@ def hardshrink(x: ArrayLike, lower: float = -0.5, upper: float = 0.5) -> Array:
 def softshrink(x: ArrayLike, lower: float = -0.5, upper: float = 0.5) -> Array:
     """0 on [lower, upper], and outside it the distance from that interval, with its sign."""
     x = as_float(x)
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    wide = widen(x)
     shrunk = (wide - jnp.clip(wide, lower, upper)).astype(x.dtype)
     return with_value(pass_where(x, ~_dead_zone(x, lower, upper)), shrunk)
 
@@ -46,5 +47,5 @@ def softshrink(x: ArrayLike, lower: float = -0.5, upper: float = 0.5) -> Array:
 def tanhshrink(x: ArrayLike) -> Array:
     """x - tanh(x)."""
     x = as_float(x)
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    wide = widen(x)
     return (wide - jnp.tanh(wide)).astype(x.dtype)

@@ -19,6 +19,16 @@ from qscale.kernels.partitioning import request_for_devices
 HOPPER = 9
 
 
+class Gpu(NamedTuple):
+    """An NVIDIA GPU's major compute capability, and its number of multiprocessors."""
+
+    generation: int
+    multiprocessors: int
+
+
+H100 = Gpu(HOPPER, 132)
+
+
 class Target(NamedTuple):
     """What a kernel is being built for.
 
@@ -27,21 +37,29 @@ class Target(NamedTuple):
         partitioned: Whether XLA may split its arrays over devices.
         optional: Whether it should run only if it is faster than XLA.
         wanted: The results' pytree, with True for each that is used.
+        gpu: The GPU that will run it.
     """
 
     interpret: bool
     partitioned: bool
     optional: bool
     wanted: Any
+    gpu: Gpu = H100
 
 
 @functools.cache
-def gpu_generation() -> int | None:
-    """The major compute capability of this machine's NVIDIA GPU, if it has one."""
+def local_gpu() -> Gpu | None:
+    """This machine's NVIDIA GPU, if it has one."""
     device = jax.local_devices()[0]
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None
-    return int(device.compute_capability.split(".")[0])
+    return Gpu(int(device.compute_capability.split(".")[0]), device.core_count)
+
+
+def gpu_generation() -> int | None:
+    """Its major compute capability."""
+    gpu = local_gpu()
+    return None if gpu is None else gpu.generation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,17 +120,21 @@ def _is_partitioned(context: Any) -> bool:
 def _lower(
     cuda: bool, ctx: Any, *args: Any, call: _Call, wanted: tuple[bool, ...], **params: Any
 ) -> Any:
-    implementation, generation = call.implementation, gpu_generation()
-    if implementation == "pallas" and (not cuda or (generation or HOPPER) < HOPPER):
-        where = f"compute capability {generation}" if cuda else ctx.module_context.platforms[0]
+    implementation = call.implementation
+    exported = ctx.module_context.lowering_parameters.for_export
+    # An exported program will run elsewhere, so this machine's GPU has no say in it.
+    gpu = H100 if exported else local_gpu() or H100
+    if implementation == "pallas" and (not cuda or gpu.generation < HOPPER):
+        where = f"compute capability {gpu.generation}" if cuda else ctx.module_context.platforms[0]
         raise ValueError(
             "implementation='pallas' needs an NVIDIA GPU of compute capability 9 (H100) or later, "
             f"but this program is for {where}. Use 'interpret' to run the kernels in Pallas's "
             "interpreter, or 'xla' or 'auto' to do without them."
         )
     partitioned = _is_partitioned(ctx.module_context.axis_context)
-    target = Target(implementation == "interpret", partitioned, implementation == "auto", wanted)
-    declined = target.optional and (partitioned or not cuda)
+    optional = implementation == "auto"
+    target = Target(implementation == "interpret", partitioned, optional, wanted, gpu)
+    declined = optional and (partitioned or exported or not cuda)
     function = call.reference if declined else functools.partial(call.kernel, target)
     # Types that are explicitly sharded or that vary over devices have been checked already.
     bare = lambda avals: [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]

@@ -13,17 +13,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from qscale.kernels import compat
-from qscale.kernels.dispatch import HOPPER, Target, gpu_generation
+from qscale import compat
+from qscale.kernels.dispatch import H100, HOPPER, Target
 from qscale.kernels.launch import divide
 
 _CONSUMERS = 2  # Warpgroups that multiply. One more only copies.
 _ROW_BYTES = 128  # Of a tile in shared memory, which is the widest that can be swizzled.
-
-
-def _multiprocessors() -> int:
-    """This machine's, or an H100 SXM's where the program is being built for another machine."""
-    return jax.local_devices()[0].core_count if gpu_generation() else 132
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +31,7 @@ class Tiles:
         stages: How many slices of the operands are in shared memory at once.
         cluster: How many blocks share each load of the right operand.
         band: Tiles are visited in bands of this many clusters' rows, to stay in the L2 cache.
-        blocks: How many blocks loop over the tiles. By default, one for each multiprocessor.
+        blocks: How many blocks loop over the tiles. At best, one for each multiprocessor.
     """
 
     rows: int = 64
@@ -44,7 +39,7 @@ class Tiles:
     stages: int = 4
     cluster: int = 2
     band: int = 4
-    blocks: int = dataclasses.field(default_factory=_multiprocessors)
+    blocks: int = H100.multiprocessors
 
     @property
     def height(self) -> int:
@@ -189,11 +184,13 @@ def _body(tiles: Tiles, *refs: Any) -> None:
 
 def applies(a: Array, b: Array, dtype: Any, scaled: bool, target: Target) -> bool:
     """Whether `scaled_matmul` can do this product and, if it is optional, is the faster way."""
-    hopper = compat.HAS_MATMUL and gpu_generation() in (None, HOPPER) and not target.partitioned
+    hopper = compat.HAS_8_BIT_WGMMA and target.gpu.generation == HOPPER and not target.partitioned
     aligned = len(a) % 8 == 0 and len(b) % 64 == 0 and a.shape[1] % _ROW_BYTES == 0
     large = min(len(a), len(b)) >= 256
-    if target.optional and (a.shape[1] < 1024 or not (scaled or a.dtype == jnp.int8)):
-        return False  # cuBLAS is faster where there is no second pass to save.
+    # cuBLAS is faster where there is no second pass to save, if XLA can be given the codes.
+    wins = scaled or a.dtype == jnp.int8 or compat.CUDA_DOUBLES_8_BIT_SUMS
+    if target.optional and (a.shape[1] < 1024 or not wins):
+        return False
     return hopper and aligned and large and dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
 
 

@@ -68,7 +68,7 @@ def _choose_scale(job: _Job, pieces: list[Piece], xs: list[Array], state: Any) -
     def pooled(piece: Piece, x: Array) -> Any:
         if request.flags_rows:
             return piece.pool(reductions.absmax(x, ()))
-        return jax.tree.map(piece.pool, quantizer.rule.measure(x, (), quantizer.grid))
+        return jax.tree.map(piece.pool, quantizer.rule.measure(x, (), request.grid))
 
     largest = lambda *parts: functools.reduce(jnp.maximum, parts)
     statistic = jax.tree.map(largest, *map(pooled, pieces, xs))

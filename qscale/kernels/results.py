@@ -25,7 +25,7 @@ class Use:
 
     def folded(self, x: Array) -> Array:
         """What is quantized."""
-        return x if self.fold is None else x * self.fold
+        return x if self.fold is None else x.astype(self.fold.dtype) * self.fold
 
 
 class Result(NamedTuple):

@@ -7,6 +7,7 @@ twins, so a repeated layer is traced once. Linen and NNX layers both come here.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,9 +23,9 @@ from qscale.numerics.groups import Axes
 from qscale.numerics.qarray import QArray
 from qscale.numerics.quantizer import Quantizer
 from qscale.ops.config import QuantConfig
-from qscale.ops.conv import conv_general_dilated, mask_kernel
+from qscale.ops.conv import conv_general_dilated, is_scaled_by_position, mask_kernel
 from qscale.ops.dot import dot_general, einsum, parse_einsum
-from qscale.ops.primitives import Convolution, channels_last
+from qscale.ops.primitives import Convolution, channels_last, resolve_precision
 from qscale.ops.product import product
 from qscale.ops.quantize import fake_quantize_operand, with_noise
 
@@ -32,6 +33,8 @@ _HOOKS = ("dot_general", "conv_general_dilated")
 
 
 def _frozen(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return _frozen(value.tolist())
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
@@ -49,13 +52,16 @@ def make_twin(base: type[nn.Module], layer: Any, **changes: Any) -> Any:
     return base(**{n: _frozen(v) for n, v in (fields | changes).items()}, parent=None)
 
 
-def _stand_in(kernel: Array | QArray) -> Array:
+def _stand_in(kernel: Array | QArray, x: Array, bias: Array | None) -> Array:
     """What Flax's body checks and promotes in place of a packed kernel. XLA drops it."""
-    return jnp.zeros(kernel.shape, kernel.dtype) if isinstance(kernel, QArray) else kernel
+    if not isinstance(kernel, QArray):
+        return kernel
+    others = x if bias is None else bias  # A bias has the dtype that the kernel would have had.
+    return jnp.zeros(kernel.shape, kernel.dtype_beside(jnp.result_type(others)))
 
 
 def _apply(twin: nn.Module, x: Array, kernel: Array | QArray, bias: Array | None) -> Array:
-    params = {"kernel": _stand_in(kernel)} | ({} if bias is None else {"bias": bias})
+    params = {"kernel": _stand_in(kernel, x, bias)} | ({} if bias is None else {"bias": bias})
     return twin.apply({"params": params}, x)  # type: ignore[return-value]
 
 
@@ -67,7 +73,7 @@ def _as_promoted(kernel: Array | QArray, promoted: Array) -> Array | QArray:
 
 def _promote(twin: Any, operands: Operands) -> tuple[Array, Array | QArray, Array | None]:
     x, kernel, bias = operands.x, operands.kernel, operands.bias
-    x, promoted, bias = twin.promote_dtype(x, _stand_in(kernel), bias, dtype=twin.dtype)
+    x, promoted, bias = twin.promote_dtype(x, _stand_in(kernel, x, bias), bias, dtype=twin.dtype)
     return x, _as_promoted(kernel, promoted), bias
 
 
@@ -115,12 +121,12 @@ def _conv_transpose(twin: Any, operands: Operands, config: QuantConfig, **option
     numbers = channels_last(rank)
     if twin.transpose_kernel:
         numbers = numbers._replace(rhs_spec=(rank, rank + 1, *range(rank)))
-    op = _TransposedConv(
-        numbers=numbers, by_position=rank == 1 or operands.mask is not None, twin=twin
-    )
+    by_position = is_scaled_by_position(config, rank, operands.mask is not None, looks_ahead=False)
+    twin = twin.clone(precision=resolve_precision(twin.precision))
+    op = _TransposedConv(numbers=numbers, by_position=by_position, twin=twin)
     batch, example = x.shape[: -rank - 1], x.shape[-rank - 1 :]
     mask = mask_kernel(kernel, operands.mask)[1]
-    flat = x.reshape(int(np.prod(batch)), *example)
+    flat = x.reshape(math.prod(batch), *example)
     y = product(op, flat, kernel, config=config, mask=mask, **options)
     y = y.reshape(*batch, *y.shape[1:])
     return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
@@ -148,6 +154,7 @@ def _look_up(
 ) -> Array:
     """Of all roles only `weight` applies, as a lookup multiplies nothing."""
     ids, table, role = operands.x, operands.kernel, config.weight
+    table = table.astype(table.lookup_dtype) if isinstance(table, QArray) else table
 
     def rows(table: Array) -> Array:
         return twin.apply({"params": {"embedding": table}}, ids)

@@ -10,10 +10,25 @@ from flax.core import lift
 from qscale.model.program import from_nnx
 from qscale.numerics.quantizer import Quantizer
 from qscale.ops import checkpoint as functional
+from qscale.ops.arguments import Arguments
 
 
-def _lifted(function: Callable[..., Any], quantizer: Quantizer) -> Callable[..., Any]:
-    """`functional.checkpoint` for a function of a Flax scope."""
+def _call(
+    function: Callable[..., Any], quantizer: Quantizer, original: Any, args: Any, kwargs: Any
+) -> Any:
+    """Calls `function`, which takes the arguments of the user's `original`."""
+    given = Arguments.of(args, kwargs)
+    first = given.first(original)
+    if isinstance(given[first], Mapping) and "params" in given[first]:
+        raise TypeError(
+            "checkpoint rounds its function's first argument, so that must be the activation, "
+            "not the variables: checkpoint(lambda x: model.apply(variables, x))."
+        )
+    return functional.call(lambda x: given.call(function, {first: x}), quantizer, given[first])
+
+
+def _lifted(function: Callable[..., Any], quantizer: Quantizer, original: Any) -> Any:
+    """`_call` for a function of a Flax scope."""
 
     def with_variables(
         make_scope: Any, repack: Any, variables: Any, rngs: Any, *args: Any, **kwargs: Any
@@ -22,7 +37,7 @@ def _lifted(function: Callable[..., Any], quantizer: Quantizer) -> Callable[...,
             scope = make_scope(variables, rngs)
             return function(scope, *args, **kwargs), repack(scope)
 
-        return functional.checkpoint(pure, quantizer)(*args, **kwargs)
+        return _call(pure, quantizer, original, args, kwargs)
 
     return lift.pack(
         with_variables, (True,), (True,), (True,), name="checkpoint", enable_kwargs=True
@@ -34,7 +49,8 @@ def checkpoint(fn: Any, quantizer: Quantizer | str = "int8") -> Any:
 
     Forward values, other arguments and parameters stay exact. The backward pass recomputes `fn`
     from the codes, so gradients carry their rounding. Python values among the other arguments stay
-    static, with no `static_argnums`.
+    static, with no `static_argnums`. If the first argument holds several float arrays, those that
+    get no gradient, such as a mask, stay exact. Differentiating the codes again is a TypeError.
 
     Args:
         fn: A function; or a Linen module's class or method, for which this is `nn.remat`'s
@@ -47,7 +63,7 @@ def checkpoint(fn: Any, quantizer: Quantizer | str = "int8") -> Any:
     """
     quantizer = functional.checkpoint_quantizer(quantizer)
     if isinstance(fn, type) and issubclass(fn, nn.Module):
-        return nn.transforms.lift_transform(_lifted, fn, quantizer)
+        return nn.transforms.lift_transform(_lifted, fn, quantizer, fn.__call__)
     if isinstance(fn, nn.Module | type) or not callable(fn):
         raise TypeError(
             f"checkpoint takes a function, a Linen module's class or an NNX module, got {fn!r}."
@@ -62,12 +78,7 @@ def checkpoint(fn: Any, quantizer: Quantizer | str = "int8") -> Any:
 
             return call_checkpointed(fn, quantizer, args, kwargs)
         if args and isinstance(args[0], nn.Module):
-            return nn.transforms.lift_transform(_lifted, fn, quantizer)(*args, **kwargs)
-        if not args or (isinstance(args[0], Mapping) and "params" in args[0]):
-            raise TypeError(
-                "checkpoint rounds its function's first positional argument, so that must be the "
-                "activation, not the variables: checkpoint(lambda x: model.apply(variables, x))."
-            )
-        return functional.checkpoint(fn, quantizer)(*args, **kwargs)
+            return nn.transforms.lift_transform(_lifted, fn, quantizer, fn)(*args, **kwargs)
+        return _call(fn, quantizer, fn, args, kwargs)
 
     return checkpointed

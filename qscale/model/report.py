@@ -173,6 +173,7 @@ def report(loss_fn: Callable[..., Any], variables: Any, /, *inputs: Any, **keywo
     arrays, restore = split_arrays((variables, inputs, keywords))
     count, recorder = len(split_arrays(variables)[0]), _Recorder()
     floats = [i for i in range(count) if jnp.issubdtype(arrays[i].dtype, jnp.floating)]
+    floats = [i for i in floats if arrays[i].dtype.itemsize > 1]  # A QArray's fp8 is refused.
 
     def loss(differentiated: dict[int, Array], arrays: list[Array]) -> Array:
         variables, inputs, keywords = restore([differentiated.get(*x) for x in enumerate(arrays)])

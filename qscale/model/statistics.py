@@ -99,7 +99,7 @@ def _coded(site: Site, use: Use) -> Coded | None:
         return use.x.unpack()
     if not isinstance(use.role, Quantizer):
         return None
-    request = Request(use.role, use.axes, cotangent=use.name.startswith("grad"))
+    request = roles.request(use.name, use.role, use.axes)
     x = use.x if use.fold is None else use.x * use.fold
     return encode_operand(x, site.scales.get(use.name), _key(site), request, "xla", use.name)[1]
 
@@ -167,8 +167,8 @@ def _in_codes(site: Site, use: Use, x: Array, coded: Coded) -> tuple[Array, Arra
         saturated = _saturated(site, use, x * fold, coded)
         values = with_noise(values, x * fold, use.role, _key(site), use.name)
     # Where the fold is zero, so is all that the element is multiplied by, and nothing is lost.
-    values = jnp.where(fold > 0, values / fold, x)
-    step = jnp.broadcast_to((1 if coded.step is None else coded.step) / fold, x.shape)
+    values = jnp.where(jnp.abs(fold) > 0, values / fold, x)
+    step = jnp.broadcast_to(jnp.abs((1 if coded.step is None else coded.step) / fold), x.shape)
     typical = jnp.mean(jnp.log2(step), where=(step > 0) & (step < math.inf))
     smallest, largest = _smallest_level(coded.format), coded.format.high
     return values, saturated, (typical + math.log2(smallest), typical + math.log2(largest))

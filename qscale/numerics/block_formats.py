@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from qscale.numerics.formats import FORMATS, TINY, Float, exponent, power_of_two
+from qscale.numerics.formats import FORMATS, HUGE, TINY, Float, exponent, nan_unless, power_of_two
 from qscale.numerics.scales import AbsMax, Grid, Scale, ScaleRule, State, step_for
 
 
@@ -21,12 +21,12 @@ class SharedExponent(AbsMax):
         largest = state["range"]
         top = math.floor(math.log2(grid.high))
         step = power_of_two(jnp.maximum(exponent(largest) - top, -126))
-        if grid.stochastic:
+        if grid.covering:
             step = jnp.where(largest > grid.high * step, 2 * step, step)
-        return Scale(jnp.where(largest < math.inf, step, math.nan))
+        return Scale(nan_unless(largest <= HUGE, step))
 
     def clips(self, grid: Grid) -> bool:
-        return not grid.stochastic
+        return not grid.covering
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,19 +38,19 @@ class TwoLevel(AbsMax):
     def scale(self, state: State, grid: Grid) -> Scale:
         e4m3, largest = FORMATS["e4m3"], state["range"]
         assert isinstance(e4m3, Float)
-        finite = largest < math.inf
+        finite = largest <= HUGE
         tensor = step_for(jnp.where(finite, largest, 0).max(initial=0), e4m3.high * grid.high)
         smallest = 2.0**e4m3.min_exponent
         # The floor keeps the product of both scales a normal float32.
         tensor = jnp.maximum(tensor, TINY / smallest)
         exact = jnp.clip(largest / grid.high / tensor, smallest, e4m3.high)
         step = e4m3.round(exact)
-        if grid.stochastic:
+        if grid.covering:
             step = jnp.where(step < exact, step + power_of_two(e4m3.step_exponent(step)), step)
-        return Scale(jnp.where(finite, step, math.nan), tensor=tensor)
+        return Scale(nan_unless(finite, step), tensor=tensor)
 
     def clips(self, grid: Grid) -> bool:
-        return not grid.stochastic
+        return not grid.covering
 
 
 class BlockFormat(NamedTuple):

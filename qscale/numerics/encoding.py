@@ -14,12 +14,12 @@ from jax import Array, lax
 
 from qscale.numerics import random, reductions
 from qscale.numerics.estimators import Rounded
-from qscale.numerics.formats import HUGE, TINY, Binary
-from qscale.numerics.groups import Axes, Groups
+from qscale.numerics.formats import HUGE, TINY, Binary, nan_unless, widen
+from qscale.numerics.groups import Axes, Groups, is_known
 from qscale.numerics.packing import pack_mask
 from qscale.numerics.qarray import Coded, full_step
 from qscale.numerics.quantizer import Quantizer
-from qscale.numerics.scales import Scale, State
+from qscale.numerics.scales import AbsMax, Grid, MinMax, Scale, State
 from qscale.numerics.stored_scales import LearnedRule, StoredRule
 
 
@@ -32,16 +32,24 @@ class Request:
         axes: The sorted axes that one scale spans, or that blocks run along.
         cotangent: Whether the array is a gradient. Then ∞ never saturates, so that loss scaling
             sees it, and no mask is needed.
+        saved: Whether the array is an operand that only the backward pass reads.
     """
 
     quantizer: Quantizer
     axes: Axes
     cotangent: bool = False
+    saved: bool = False
+
+    @property
+    def grid(self) -> Grid:
+        """The levels in use. What makes a gradient is never clipped by a rounded scale."""
+        grid = self.quantizer.grid
+        return grid._replace(covering=grid.covering or self.cotangent or self.saved)
 
     @property
     def masks(self) -> bool:
         """Whether a mask comes with the codes."""
-        return self.quantizer.masks and not self.cotangent
+        return self.quantizer.masks and not (self.cotangent or self.saved)
 
     @property
     def flags_rows(self) -> bool:
@@ -65,18 +73,24 @@ def measure(x: Array, request: Request) -> State:
     """What the scale rule measures in `x`, for each group that the quantizer asks for."""
     quantizer = request.quantizer
     groups = Groups(x.shape, request.axes, quantizer.granularity)
-    statistic = lambda part, axes: quantizer.rule.measure(part, axes, quantizer.grid)
+    by_maximum = isinstance(quantizer.rule, AbsMax | MinMax)
+    if groups.block and not is_known(groups.length) and not by_maximum:
+        raise ValueError(
+            f"{quantizer} cannot measure blocks along an axis of the symbolic size "
+            f"{groups.length}. Use 'absmax' or 'minmax', or export with a fixed size."
+        )
+    statistic = lambda part, axes: quantizer.rule.measure(part, axes, request.grid)
     return groups.reduce(statistic, x.astype(jnp.float32))
 
 
 def choose_scale(state: State, row_absmax: Array | None, request: Request) -> Scale:
     """The float32 scale for a measured or stored state. `row_absmax` goes with `flags_rows`."""
-    scale = request.quantizer.rule.scale(state, request.quantizer.grid)
+    scale = request.quantizer.rule.scale(state, request.grid)
     if row_absmax is None:
         return scale
-    sound = row_absmax < math.inf if request.cotangent else row_absmax <= math.inf
+    sound = row_absmax <= HUGE if request.cotangent else row_absmax >= 0
     step = jnp.float32(1) if scale.step is None else scale.step
-    return scale._replace(step=jnp.where(sound, step, math.nan))
+    return scale._replace(step=nan_unless(sound, step))
 
 
 def divide(x: Array, step: Array | None) -> Array:
@@ -105,7 +119,7 @@ def round_levels(
     Returns:
         The float32 levels, and if `request.masks`, the booleans of where the gradient passes.
     """
-    rule, grid = request.quantizer.rule, request.quantizer.grid
+    rule, grid = request.quantizer.rule, request.grid
     format = grid.format
     if format.bits == 32:
         return x, None
@@ -124,7 +138,7 @@ def round_levels(
     rounded = format.round(v, u)
     levels = rounded if binary else jnp.clip(rounded, low, high)
     if request.cotangent and format.holds_nan and not rule.measured:
-        levels = jnp.where(jnp.abs(x) < math.inf, levels, math.nan)
+        levels = nan_unless(jnp.abs(x) <= HUGE, levels)
     if not request.masks:
         return levels, None
     inside = jnp.abs(x) <= 1 if binary else rule.inside(x, v, state, grid)
@@ -208,7 +222,7 @@ def carrier(x: Array, encoded: Encoded, state: State, request: Request, examples
         fixed, scaled, lax.stop_gradient(state), quantizer.grid, count
     )
     terms = jax.tree.map(jnp.multiply, partials, state)
-    return (routed + sum(terms.values())).astype(x.dtype)
+    return (routed.astype(jnp.float32) + sum(terms.values())).astype(x.dtype)
 
 
 def add_noise(values: Array, x: Array, amount: float, seed: random.Seed) -> Array:
@@ -216,6 +230,6 @@ def add_noise(values: Array, x: Array, amount: float, seed: random.Seed) -> Arra
     whole = Groups(x.shape, (), "tensor")
     size = whole.reduce(reductions.absmax, lax.stop_gradient(x).astype(jnp.float32)) * amount
     noise = size * (2 * random.uniform(seed, random.element_index(x.shape)) - 1)
-    largest = jnp.finfo(values.dtype).max
-    noisy = jnp.where(size < math.inf, jnp.clip(values + noise, -largest, largest), math.nan)
-    return noisy.astype(values.dtype)
+    largest, wide = float(jnp.finfo(values.dtype).max), widen(values)
+    noisy = jnp.clip(wide + noise.astype(wide.dtype), -largest, largest)
+    return nan_unless(size <= HUGE, noisy).astype(values.dtype)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from qscale.numerics.formats import Binary, Format, Integer
+from qscale.numerics.formats import Binary, Format, Integer, widen
 from qscale.numerics.scales import require_positive
 from qscale.numerics.tangents import mask_tangent, scale_tangent
 
@@ -99,7 +99,8 @@ def _lean(x: Array, error: Array) -> Array:
 
 
 def _lean_backward(error: Array, cotangent: Array) -> tuple[Array, Any]:
-    return (cotangent + jnp.abs(cotangent) * error).astype(cotangent.dtype), None
+    wide = widen(cotangent)
+    return (wide + jnp.abs(wide) * error.astype(wide.dtype)).astype(cotangent.dtype), None
 
 
 _lean.defvjp(lambda x, error: (x, error), _lean_backward)
@@ -126,7 +127,7 @@ class Ewgs(Estimator):
 
     def route(self, x: Array, rounded: Rounded | None = None) -> Array:
         assert rounded is not None
-        error = jnp.nan_to_num(jnp.clip(rounded.scaled - rounded.levels, -1, 1))
+        error = jnp.nan_to_num(jnp.clip(rounded.scaled - rounded.levels.astype(jnp.float32), -1, 1))
         return super().route(_lean(x, self.delta * error), rounded)
 
 

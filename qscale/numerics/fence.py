@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-T = TypeVar("T")
+from qscale import compat
 
-# The CPU backend of these versions drops barriers before it fuses.
-_CPU_IGNORES_BARRIERS = jax.__version_info__ < (0, 11)
+T = TypeVar("T")
 
 
 def _empty_loop(values: T, gate: Array | bool = True) -> T:
@@ -27,11 +26,12 @@ def _empty_loop(values: T, gate: Array | bool = True) -> T:
     def step(carry: tuple[Array, T]) -> tuple[Array, T]:
         return carry[0] - 1, jax.tree.map(changed, carry[1])
 
-    trips = lax.optimization_barrier(jnp.int32(0)) * gate
+    trips = lax.optimization_barrier(jnp.int32(0)) * jnp.int32(gate)
     return lax.while_loop(lambda carry: carry[0] > 0, step, (trips, values))[1]
 
 
 @jax.custom_jvp
+@jax.jit
 def fence(values: T) -> T:
     """The identity on a pytree, none of whose leaves is available before all are."""
     # On the CPU, a barrier stops fusion at most, and does not bind the schedule.
@@ -49,6 +49,6 @@ def after(saved: T, cotangent: Array) -> tuple[T, Array]:
         return _empty_loop(saved, cotangent[(0,) * cotangent.ndim] != 0), cotangent
 
     barrier = lambda *values: lax.optimization_barrier(values)
-    if _CPU_IGNORES_BARRIERS and cotangent.size:
+    if compat.CPU_IGNORES_BARRIERS and cotangent.size:
         return lax.platform_dependent(saved, cotangent, cpu=loop, default=barrier)
     return barrier(saved, cotangent)

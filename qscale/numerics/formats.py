@@ -17,6 +17,22 @@ TINY = float(np.finfo(np.float32).tiny)
 HUGE = float(np.finfo(np.float32).max)
 
 
+def widen(x: Array) -> Array:
+    """A float array in at least float32."""
+    return x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
+
+
+def nan_unless(sound: Array, x: Array) -> Array:
+    """Float `x`, or NaN where it is not `sound`. No gradient flows through it.
+
+    It writes NaN's bits, since with jit off `jax_debug_nans` stops at a constant NaN too. For
+    `jax_debug_infs`, likewise, the numerics compare with `HUGE` and not with ∞.
+    """
+    integer = jnp.dtype(f"int{8 * x.dtype.itemsize}")
+    bits = jnp.where(sound, lax.bitcast_convert_type(x, integer), np.iinfo(integer).max)
+    return lax.bitcast_convert_type(bits, x.dtype)
+
+
 def exponent(x: Array) -> Array:
     """⌊log₂|x|⌋ of a float32, from its bits: a logarithm is wrong just below a power of two."""
     return ((lax.bitcast_convert_type(x, jnp.int32) >> 23) & 0xFF) - 127

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 Axes = tuple[int, ...]
 T = TypeVar("T")
+
+
+def is_known(*sizes: Any) -> bool:
+    """Whether these are numbers, and not the symbolic sizes of `jax.export`."""
+    return not any(map(jax.export.is_symbolic_dim, sizes))
 
 
 def canonical_axes(axis: int | Sequence[int], ndim: int) -> Axes:
@@ -50,7 +55,8 @@ class Groups:
     def block(self) -> int | None:
         """The block length, if a row has several blocks."""
         size = self.granularity
-        return size if isinstance(size, int) and size < self.length else None
+        several = isinstance(size, int) and (not is_known(self.length) or size < self.length)
+        return int(size) if several else None
 
     @property
     def span(self) -> Axes:
@@ -103,6 +109,11 @@ class Groups:
             part = part.reshape(*flat.shape[:at], count, size, *flat.shape[at + 1 :])
             return jax.tree.map(lambda s: s.squeeze(at + 1), statistic(part, (at + 1,)))
 
+        if not is_known(self.length):  # `encoding.measure` has checked that zeros change nothing.
+            count = self.scale_shape[at]
+            spare = count * self.block - self.length
+            flat = jnp.pad(flat, [(0, spare if a == at else 0) for a in range(flat.ndim)])
+            return over_blocks(0, count, self.block)
         count, rest = divmod(self.length, self.block)
         whole = over_blocks(0, count, self.block)
         if not rest:

@@ -10,6 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from qscale.numerics.groups import is_known
+
 
 def _planes(bits: int) -> Iterator[tuple[int, int]]:
     """(first bit, width) of each plane."""
@@ -22,6 +24,8 @@ def _planes(bits: int) -> Iterator[tuple[int, int]]:
 
 def word_dtype(length: int, bits: int) -> Any:
     """uint32, which computes fastest, unless its padding would add over 1% to uint8's size."""
+    if not is_known(length):
+        return jnp.uint32
     in_bytes = packed_length(length, bits, jnp.uint8)
     return (
         jnp.uint32 if 4 * packed_length(length, bits, jnp.uint32) <= 1.01 * in_bytes else jnp.uint8
@@ -30,7 +34,7 @@ def word_dtype(length: int, bits: int) -> Any:
 
 def packed_length(length: int, bits: int, word: Any) -> int:
     """How many words hold `length` codes."""
-    return sum(-(-length * width // jnp.iinfo(word).bits) for _, width in _planes(bits))
+    return sum(-(-length // (jnp.iinfo(word).bits // width)) for _, width in _planes(bits))
 
 
 def pack(codes: Array, bits: int, axis: int, word: Any) -> Array:
@@ -40,10 +44,10 @@ def pack(codes: Array, bits: int, axis: int, word: Any) -> Array:
     for start, width in _planes(bits):
         count = jnp.iinfo(word).bits // width
         plane = (codes >> start if start else codes).astype(word) & word(2**width - 1)
-        if length % count:
-            padding = [(0, -length % count if i == axis else 0) for i in range(codes.ndim)]
-            plane = jnp.pad(plane, padding)
-        plane = plane.reshape(*before, plane.shape[axis] // count, count, *after)
+        size = packed_length(length, width, word)
+        if spare := size * count - length:
+            plane = jnp.pad(plane, [(0, spare if i == axis else 0) for i in range(codes.ndim)])
+        plane = plane.reshape(*before, size, count, *after)
         shifts = lax.broadcasted_iota(word, plane.shape, axis + 1) * word(width)
         planes.append((plane << shifts).sum(axis + 1, dtype=word))
     return jnp.concatenate(planes, axis)

@@ -6,24 +6,21 @@ Over no axes, `absmax` and `extent` are elementwise, which is how kernel bodies 
 import functools
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qscale.numerics.formats import TINY
+from qscale import compat
+from qscale.numerics.formats import TINY, nan_unless
 from qscale.numerics.groups import Axes
-
-# On the CPU backend of these versions, `max` and `min` drop NaN from 4096 elements up.
-_MAX_DROPS_NAN = jax.__version_info__ < (0, 12)
 
 
 def _restore_nan(result: Array, x: Array, axes: Axes) -> Array:
-    if not _MAX_DROPS_NAN:
+    if not compat.CPU_MAX_DROPS_NAN:
         return result
 
     def restored() -> Array:
         # A sum is the one other reduction that reads x without making a copy of it.
-        return jnp.where(jnp.isnan((x * x).sum(axes, keepdims=True)), jnp.nan, result)
+        return nan_unless((x * x).sum(axes, keepdims=True) >= 0, result)
 
     return lax.platform_dependent(cpu=restored, default=lambda: result)
 

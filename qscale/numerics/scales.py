@@ -10,7 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qscale.numerics import reductions
-from qscale.numerics.formats import HUGE, TINY, Format, Integer, Ternary, round_to_integer
+from qscale.numerics.formats import (
+    HUGE,
+    TINY,
+    Format,
+    Integer,
+    Ternary,
+    nan_unless,
+    round_to_integer,
+)
 from qscale.numerics.groups import Axes
 
 State = dict[str, Array]
@@ -18,12 +26,16 @@ State = dict[str, Array]
 
 
 class Grid(NamedTuple):
-    """The part of a format that a quantizer uses: the levels from `low` to `high`."""
+    """The part of a format that a quantizer uses: the levels from `low` to `high`.
+
+    If it is `covering`, a rule that rounds its scale or zero point must leave no value outside.
+    Clipping is a bias, which stochastic rounding and the backward pass cannot have.
+    """
 
     format: Format
     low: float
     high: float
-    stochastic: bool
+    covering: bool
 
 
 class Scale(NamedTuple):
@@ -49,7 +61,7 @@ def step_for(size: Array, steps: float | Array) -> Array:
     An all-zero group has step 0, so folding it into a cotangent cannot widen that one's range.
     """
     step = jnp.where(size > 0, jnp.clip(size / steps, TINY, HUGE), 0)
-    return jnp.where(size < math.inf, step, math.nan)
+    return nan_unless(size <= HUGE, step)
 
 
 class ScaleRule(abc.ABC):
@@ -132,6 +144,10 @@ class AbsMax(ScaleRule):
         return grid.low == 0
 
 
+def _one_if_positive(x: Array) -> Array:
+    return (x > 0).astype(jnp.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class MinMax(ScaleRule):
     """The codes span [min(x, 0), max(x, 0)], with an integer zero point."""
@@ -150,14 +166,12 @@ class MinMax(ScaleRule):
         below, above, steps = state["below"], state["above"], grid.high - grid.low
         # In halves, since the width of a finite range can overflow.
         width, larger = below + above, jnp.maximum(below, above)
-        half = jnp.where(
-            width < math.inf, jnp.maximum(width / 2, jnp.minimum(larger, TINY)), larger
-        )
+        half = jnp.where(width <= HUGE, jnp.maximum(width / 2, jnp.minimum(larger, TINY)), larger)
         step = step_for(half, steps / 2)
         zero = round_to_integer(below / jnp.maximum(step, TINY))
-        if grid.stochastic and steps > 1:
+        if grid.covering and steps > 1:
             # Rounding the zero point shifts the grid. Widen it, as clipping an end is a bias.
-            zero = jnp.clip(zero, (below > 0) * 1.0, steps - (above > 0) * 1.0)
+            zero = jnp.clip(zero, _one_if_positive(below), steps - _one_if_positive(above))
             needed = jnp.maximum(below / jnp.maximum(zero, 1), above / jnp.maximum(steps - zero, 1))
             step = jnp.maximum(step, needed)
         return Scale(step, jnp.where(zero > 0, jnp.minimum(zero, steps), 0) + grid.low)
@@ -193,8 +207,9 @@ def _neighbours(x: Array, axes: Axes, rank: int) -> tuple[Array, Array]:
     bits = lax.bitcast_convert_type(x, jnp.int32)
     found = lax.fori_loop(jnp.int32(0), jnp.int32(31), step, 0 * count(bits < 0))
     value = lax.bitcast_convert_type(found, jnp.float32)
-    larger = jnp.where(bits > found, x, math.inf).min(axes, keepdims=True)
-    return value, jnp.where((count(bits <= found) > rank + 1) | (larger == math.inf), value, larger)
+    larger = jnp.where(bits > found, x, HUGE).min(axes, keepdims=True)
+    is_own_next = (count(bits <= found) > rank + 1) | (count(bits > found) == 0)
+    return value, jnp.where(is_own_next, value, larger)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,7 +225,7 @@ class Percentile(ScaleRule):
         place = (math.prod(x.shape[a] for a in axes) - 1) * self.p / 100
         below, above = _neighbours(jnp.abs(x), axes, int(place))
         value = below + (above - below) * (place % 1)
-        return {"range": jnp.where(reductions.absmax(x, axes) < math.inf, value, math.nan)}
+        return {"range": nan_unless(reductions.absmax(x, axes) <= HUGE, value)}
 
 
 @dataclasses.dataclass(frozen=True)

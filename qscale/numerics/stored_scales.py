@@ -5,15 +5,15 @@ For these rules `measure` gives the state to start from, and `qscale.calibrate` 
 
 import abc
 import dataclasses
-import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from qscale.numerics import reductions
 from qscale.numerics.formats import HUGE, TINY, Format, Integer, round_to_integer
 from qscale.numerics.groups import Axes
-from qscale.numerics.scales import AbsMean, Grid, Scale, ScaleRule, State, default_rule
+from qscale.numerics.scales import AbsMean, Grid, Scale, ScaleRule, State, default_rule, step_for
 from qscale.numerics.tangents import with_value
 
 
@@ -100,9 +100,33 @@ class LearnedRule(StoredRule):
         """∂y/∂state for each element. `count` elements of one example share a state."""
 
 
+_SHARES_AN_OCTAVE, _OCTAVES = 6, 6
+
+
+def _share_of_least_error(v: Array, axes: Axes, grid: Grid) -> Array:
+    """For `v` that just fits the grid, the step of at most 1 that rounds it best."""
+    v = jnp.maximum(v, grid.low)  # No step helps a negative value in an unsigned format.
+
+    def error(share: Array) -> Array:
+        levels = round_to_integer(jnp.clip(v / share, grid.low, grid.high))
+        return jnp.square(levels * share - v).sum(axes, keepdims=True)
+
+    def try_next(best: tuple[Array, Array], share: Array) -> tuple[tuple[Array, Array], None]:
+        (least, found), trial = best, error(share)
+        return (jnp.minimum(least, trial), jnp.where(trial < least, share, found)), None
+
+    shares = 2 ** (-np.arange(1, _SHARES_AN_OCTAVE * _OCTAVES + 1) / _SHARES_AN_OCTAVE)
+    first = error(jnp.float32(1))
+    return lax.scan(try_next, (first, jnp.ones_like(first)), shares.astype(np.float32))[0][1]
+
+
 @dataclasses.dataclass(frozen=True)
 class Lsq(LearnedRule):
-    """Learned step size (Esser et al. 2020)."""
+    """Learned step size (Esser et al. 2020).
+
+    It starts at the step of least squared error. The paper's 2 mean|x| / √high suits 2 to 4 bits,
+    and leaves most of the codes unused at 8.
+    """
 
     narrow = False
 
@@ -113,7 +137,10 @@ class Lsq(LearnedRule):
         return False
 
     def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
-        return {"step": _or_guess(reductions.power_mean(x, axes, 1)) * (2 / math.sqrt(grid.high))}
+        below, above = reductions.extent(x, axes)
+        reach = jnp.maximum(above, below * (grid.high / -grid.low) if grid.low else 0)
+        widest = step_for(_or_guess(reach), grid.high)
+        return {"step": widest * _share_of_least_error(x / widest, axes, grid)}
 
     def scale(self, state: State, grid: Grid) -> Scale:
         return Scale(state["step"])
@@ -124,7 +151,8 @@ class Lsq(LearnedRule):
     def partials(self, x: Array, v: Array, state: State, grid: Grid, count: int) -> State:
         level = round_to_integer(jnp.clip(v, grid.low, grid.high))
         slope = jnp.where(self.inside(x, v, state, grid), level - v, level)
-        return {"step": slope / math.sqrt(max(count, 1) * grid.high)}
+        terms = jnp.maximum(jnp.asarray(count, jnp.float32), 1)  # `count` may be symbolic.
+        return {"step": slope / jnp.sqrt(terms * grid.high)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,7 +214,7 @@ class StepAndRange(LearnedRule):
         fewest = 2 ** (self.min_bits - (grid.low < 0)) - 1
         used = jnp.maximum(jnp.clip(step, limit / grid.high, limit / fewest), TINY)
         if self.power_of_two:
-            used = jnp.ldexp(1.0, jnp.round(jnp.log2(used)).astype(jnp.int32))
+            used = jnp.ldexp(jnp.float32(1), jnp.round(jnp.log2(used)).astype(jnp.int32))
         return {"step": with_value(step, used), "range": limit}
 
     def scale(self, state: State, grid: Grid) -> Scale:
@@ -212,7 +240,7 @@ class StepAndRange(LearnedRule):
         The range gets none. Values beyond it stop learning, so a penalty that shrank it would
         freeze most of a kernel.
         """
-        state, signed = self.constrain(state, grid), grid.low < 0
+        state, signed = self.constrain(state, grid), int(grid.low < 0)
         ratio = lax.stop_gradient(state["range"]) / state["step"]
         high = jnp.asarray(lax.stop_gradient(self.bounds(state, grid)[1]))
         smooth = jnp.log2(with_value(ratio, high) + 1)

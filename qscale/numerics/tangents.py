@@ -3,6 +3,7 @@
 All work in forward and reverse mode, and to any order.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from qscale.numerics.formats import widen
 from qscale.numerics.packing import pack_mask, unpack_mask
 
 
@@ -38,7 +40,9 @@ def scale_tangent(x: Array, slope: Array) -> Array:
 @scale_tangent.defjvp
 def _scale_tangent_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, slope = primals
-    return scale_tangent(x, slope), jnp.where(slope == 0, 0, slope * tangents[0]).astype(x.dtype)
+    wide = widen(tangents[0])
+    tangent = jnp.where(slope.astype(bool), slope.astype(wide.dtype) * wide, 0)
+    return scale_tangent(x, slope), tangent.astype(x.dtype)
 
 
 @jax.custom_jvp
@@ -50,6 +54,20 @@ def mask_tangent(x: Array, mask: Array) -> Array:
 @mask_tangent.defjvp
 def _mask_tangent_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return mask_tangent(*primals), _gate_p.bind(tangents[0], primals[1])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def first_order_only(refusal: str, codes: Any, source: Any) -> Any:
+    """`codes`, for a rule that is itself a derivative. Codes would make the next one silently 0.
+
+    Differentiating by `source`, which they were made from, raises a TypeError that says `refusal`.
+    """
+    return codes
+
+
+@first_order_only.defjvp
+def _refuse(refusal: str, primals: Any, tangents: Any) -> Any:
+    raise TypeError(refusal)
 
 
 def pass_where(x: Array, condition: Array) -> Array:

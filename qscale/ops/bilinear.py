@@ -46,6 +46,8 @@ class Tensor(NamedTuple):
 class Bilinear(abc.ABC):
     """A function that is linear in each of two operands. Subclasses are frozen dataclasses."""
 
+    precision: Any = None
+
     @abc.abstractmethod
     def __call__(self, lhs: Array, rhs: Array, out_dtype: Any = None) -> Array:
         """The float product. `out_dtype` replaces the function's `preferred_element_type`."""
@@ -142,7 +144,3 @@ class Pass:
         product = lax.dot_general(a, b, numbers, precision, out_dtype)  # type: ignore[arg-type]
         order = batch + [label for label in left + right if label not in batch + summed]
         return lax.transpose(product, [order.index(label) for label in result])
-
-    def with_operands(self, a: Tensor, b: Tensor) -> "Pass":
-        """The same `dot`, for operands whose axes are in another order."""
-        return Pass(self.op, a, b, self.result)

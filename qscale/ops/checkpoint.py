@@ -2,18 +2,56 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
+from qscale.numerics import outliers, packing
+from qscale.numerics.encoding import Request
 from qscale.numerics.fence import fence
 from qscale.numerics.qarray import QArray
 from qscale.numerics.quantizer import Quantizer, as_quantizer
-from qscale.ops.quantize import quantize
+from qscale.numerics.tangents import first_order_only
+from qscale.ops.quantize import quantize_operand
+from qscale.ops.sharding import in_whole_parts
+
+_NO_SECOND_DERIVATIVE = (
+    "qscale.checkpoint cannot be differentiated twice, as its backward pass reads codes. "
+    "Use jax.checkpoint where a second derivative passes."
+)
+
+
+class _Kept(NamedTuple):
+    """A float array between the passes."""
+
+    codes: QArray
+    outliers: outliers.Outliers | None
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _keep(x: Array, quantizer: Quantizer) -> _Kept:
+    last, huge = (x.ndim - 1,), None
+    if quantizer.rule.measured:
+        x, huge = outliers.shrink(x.astype(jnp.float32))
+        huge = huge._replace(where=packing.pack_mask(in_whole_parts(huge.where, last, 8)))
+    request = Request(quantizer, last, saved=True)
+    return _Kept(quantize_operand(x, None, None, request, "auto"), huge)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _restore(kept: _Kept, original: Any) -> Array:
+    def placed(x: Array) -> Array:
+        return jax.reshard(x, original.sharding) if original.sharding.mesh.explicit_axes else x
+
+    x, huge = placed(kept.codes.dequantize()), kept.outliers
+    if huge is not None:
+        where = placed(packing.unpack_mask(huge.where, x.shape))
+        x = outliers.restore(x, huge._replace(where=where))
+    return x.astype(original.dtype)
 
 
 def _evaluate(jaxpr: Any, firsts: list[Array], others: list[Array]) -> list[Array]:
@@ -36,29 +74,37 @@ def _fence(values: Any, others: list[Array]) -> tuple[Any, list[Array]]:
     return values, [vectors.get(i, x) for i, x in enumerate(others)]
 
 
+def _to_round(firsts: list[Any]) -> list[int]:
+    """Which leaves become codes. One of several that gets no gradient is a mask or the like."""
+    arrays = (x.value for x in firsts)
+    floats = [i for i, x in enumerate(arrays) if _is_float(x) and x.ndim and x.size != 0]
+    return [i for i in floats if firsts[i].perturbed] if len(floats) > 1 else floats
+
+
 def _run_forward(jaxpr: Any, quantizer: Quantizer, *args: Any) -> tuple[list[Array], Any]:
     firsts, others = custom_vjp_primal_tree_values(args)
-    saved = [quantize(x, quantizer) if _is_float(x) and x.ndim else x for x in firsts]
+    rounded = {i: firsts[i] for i in _to_round(args[0])}
+    kept = {i: _keep(lax.stop_gradient(x), quantizer) for i, x in rounded.items()}
     # Otherwise XLA keeps the floats, and quantizes them just before the backward pass.
-    (saved, firsts), fenced = _fence((saved, firsts), others)
-    return _evaluate(jaxpr, firsts, fenced), (saved, others)
-
-
-def _restore(x: QArray, original: Any) -> Array:
-    explicit = original.sharding.mesh.explicit_axes
-    return jax.reshard(x.dequantize(), original.sharding) if explicit else x.dequantize()
+    (kept, rounded), fenced = _fence((kept, rounded), others)
+    results = _evaluate(jaxpr, [rounded.get(i, x) for i, x in enumerate(firsts)], fenced)
+    kept = first_order_only(_NO_SECOND_DERIVATIVE, kept, rounded)
+    exact = {i: x for i, x in enumerate(firsts) if i not in kept}
+    # None for each of the others that needs no gradient, such as a packed kernel's fp8 codes.
+    wanted = [() if x.perturbed else None for x in args[1]]
+    return results, (kept, exact, others, wanted)
 
 
 def _run_backward(jaxpr: Any, quantizer: Quantizer, residuals: Any, cotangents: Any) -> Any:
+    kept, exact, others, wanted = residuals
     used = [i for i, c in enumerate(cotangents) if not isinstance(c, SymbolicZero)]
-    (saved, cotangents), others = _fence(
-        (residuals[0], [cotangents[i] for i in used]), residuals[1]
-    )
+    (kept, cotangents), others = _fence((kept, [cotangents[i] for i in used]), others)
     firsts = [
-        _restore(x, v.aval) if isinstance(x, QArray) else x for x, v in zip(saved, jaxpr.invars)
+        _restore(kept[i], v.aval) if i in kept else exact[i] for i, v in enumerate(jaxpr.invars)
     ]
 
     def outputs(firsts: list[Array], others: list[Array]) -> list[Array]:
+        others = [lax.stop_gradient(x) if w is None else x for x, w in zip(others, wanted)]
         results = _evaluate(jaxpr, firsts, others)
         return [results[i] for i in used]
 
@@ -76,15 +122,18 @@ def checkpoint_quantizer(quantizer: Quantizer | str) -> Quantizer:
     return quantizer
 
 
-def checkpoint(function: Callable[..., Any], quantizer: Quantizer) -> Callable[..., Any]:
-    """Like `jax.checkpoint`, but the float arrays in the first argument are kept as codes."""
+def call(function: Callable[[Any], Any], quantizer: Quantizer, first: Any) -> Any:
+    """`function(first)` as under `jax.checkpoint`, but with the floats in `first` kept as codes.
 
-    def checkpointed(first: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # All else is closed over: flags stay Python values, and arrays become the constants.
-        trace = jax.make_jaxpr(lambda first: function(first, *args, **kwargs), return_shape=True)
-        closed, shapes = trace(first)
-        firsts = [jnp.asarray(x) for x in jax.tree.leaves(first)]
-        results = _run(closed.jaxpr, quantizer, firsts, [jnp.asarray(x) for x in closed.consts])
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-    return checkpointed
+    All else is closed over: flags stay Python values, and arrays become the jaxpr's constants.
+    """
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(first)
+    firsts = [jnp.asarray(x) for x in jax.tree.leaves(first)]
+    results = _run(closed.jaxpr, quantizer, firsts, [jnp.asarray(x) for x in closed.consts])
+    # What is only handed on goes around, or the next block would take it to have a gradient.
+    given = dict(zip(closed.jaxpr.invars, firsts))
+    results = [
+        x if isinstance(variable, Literal) else given.get(variable, x)
+        for variable, x in zip(closed.jaxpr.outvars, results)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

@@ -9,11 +9,14 @@ from typing import Any
 from jax import Array
 
 from qscale.numerics.quantizer import Quantizer
+from qscale.numerics.scales import MinMax
 
 Role = Quantizer | Callable[[Array], Array] | None
 
 FORWARD_ROLES = ("weight", "act", "bias")
-BACKWARD_ROLES = ("grad", "grad_dx", "grad_dw", "weight_bwd", "act_bwd")
+COTANGENT_ROLES = ("grad", "grad_dx", "grad_dw")
+SAVED_ROLES = ("weight_bwd", "act_bwd")
+BACKWARD_ROLES = COTANGENT_ROLES + SAVED_ROLES
 
 
 def _as_role(name: str, value: Any) -> Role:
@@ -28,6 +31,11 @@ def _as_role(name: str, value: Any) -> Role:
     stored = value.rule.collection is not None
     if stored and name in BACKWARD_ROLES:
         raise ValueError(f"{name} cannot have a stored scale, got {value}. Use a measured one.")
+    if name in COTANGENT_ROLES and value.grid.low == 0 and not isinstance(value.rule, MinMax):
+        raise ValueError(
+            f"{name} is {value}, which would turn every negative gradient into 0. Use a signed "
+            "format, or scale='minmax'."
+        )
     if name == "bias" or (stored and name == "act"):
         value = value.by_tensor_unless_chosen()
     if stored and name == "act" and value.granularity != "tensor":

@@ -1,6 +1,7 @@
 """`conv_general_dilated`."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from qscale.numerics.qarray import QArray
-from qscale.ops.config import ConfigLike, as_config
-from qscale.ops.dot import hashable_precision
-from qscale.ops.primitives import Conv
+from qscale.numerics.groups import is_known
+from qscale.numerics.qarray import QArray, product_dtype
+from qscale.numerics.quantizer import Quantizer
+from qscale.ops.config import ConfigLike, QuantConfig, as_config
+from qscale.ops.primitives import Conv, resolve_precision
 from qscale.ops.product import UNSCALED, Factors, Scales, product
 
 
@@ -23,6 +25,27 @@ def _border(op: Conv, shape: tuple[int, ...], value: float, dtype: Any) -> Array
     for axis, (low, high), dilation in zip(spatial, op.padding, op.lhs_dilation):
         inner[axis], edges[axis] = max((shape[axis] - 1) * dilation + 1, 0), (low, high, 0)
     return lax.pad(jnp.zeros(inner, dtype), jnp.asarray(value, dtype), edges)
+
+
+def _integers(sizes: Any) -> tuple[int, ...]:
+    """Sizes that can be hashed, from a sequence or a NumPy array. Symbolic ones stay."""
+    return tuple(operator.index(n) if is_known(n) else n for n in sizes)
+
+
+def _looks_ahead(padding: tuple[int, int], window: int) -> bool:
+    """Whether an output certainly sees inputs after its own, along an axis that is so padded.
+
+    If not, the axis may be time in a causal model: one that pads on the left, beforehand, or on
+    both sides and trims; or whose layer has a window of one.
+    """
+    low, high = padding
+    return is_known(low, high) and low <= high and high > 0 and low < window - 1
+
+
+def is_scaled_by_position(config: QuantConfig, rank: int, masked: bool, looks_ahead: bool) -> bool:
+    """Whether each position of a convolution's input has its own scale, or else each example."""
+    measured = isinstance(config.act, Quantizer) and config.act.rule.measured
+    return rank == 1 or masked or (measured and not looks_ahead)
 
 
 def conv_general_dilated(
@@ -48,8 +71,9 @@ def conv_general_dilated(
 ) -> Array:
     """`lax.conv_general_dilated`, with the operands of its three products quantized.
 
-    A measured scale of the input belongs to one example. In a 1-D or masked convolution, which may
-    be causal, it belongs to one position.
+    A measured scale of the input belongs to one position, since the convolution may be causal. It
+    belongs to one example only if there are several spatial axes and no mask, and the padding
+    makes every axis look ahead, as "SAME" does for a window over 1.
 
     The arguments are JAX's and `qscale.dot_general`'s. `mask` multiplies the kernel, and its zeros
     stay zero after quantizing. A `QArray` kernel has been multiplied already.
@@ -58,27 +82,31 @@ def conv_general_dilated(
     rhs = rhs if isinstance(rhs, QArray) else jnp.asarray(rhs)
     numbers = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
     ones = (1,) * (lhs.ndim - 2)
-    lhs_dilation, rhs_dilation = tuple(lhs_dilation or ones), tuple(rhs_dilation or ones)
+    strides = _integers(window_strides)
+    lhs_dilation = ones if lhs_dilation is None else _integers(lhs_dilation) or ones
+    rhs_dilation = ones if rhs_dilation is None else _integers(rhs_dilation) or ones
+    window = [(rhs.shape[a] - 1) * d + 1 for a, d in zip(numbers.rhs_spec[2:], rhs_dilation)]
     if isinstance(padding, str):
-        if set(lhs_dilation) - {1}:
+        if lhs_dilation != ones:
             raise ValueError(f"With a dilated input, give the padding as numbers, not {padding!r}.")
-        window = [(rhs.shape[a] - 1) * d + 1 for a, d in zip(numbers.rhs_spec[2:], rhs_dilation)]
         image = [lhs.shape[a] for a in numbers.lhs_spec[2:]]
-        padding = lax.padtype_to_pads(image, window, window_strides, padding)
+        padding = lax.padtype_to_pads(image, window, strides, padding)
+    pads: Any = tuple(map(_integers, padding))
+    looks_ahead = lhs_dilation == ones and all(map(_looks_ahead, pads, window))
     op = Conv(
         numbers=numbers,
-        by_position=len(ones) == 1 or mask is not None,
-        strides=tuple(window_strides),
-        padding=tuple((int(low), int(high)) for low, high in padding),
+        by_position=is_scaled_by_position(config, len(ones), mask is not None, looks_ahead),
+        strides=strides,
+        padding=pads,
         lhs_dilation=lhs_dilation,
         rhs_dilation=rhs_dilation,
         feature_groups=feature_group_count,
         batch_groups=batch_group_count,
-        precision=hashable_precision(precision),
+        precision=resolve_precision(precision),
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
-    rhs, kept = mask_kernel(rhs, mask)
+    rhs, kept = mask_kernel(rhs, None if mask is None else jnp.asarray(mask, rhs.dtype))
     options: dict[str, Any] = dict(
         key=key, implementation=implementation, scales=scales, factors=factors, mask=kept
     )
@@ -89,7 +117,7 @@ def conv_general_dilated(
     unpadded = dataclasses.replace(
         op, padding=((0, 0),) * len(ones), lhs_dilation=ones, out_sharding=None
     )
-    border = _border(op, lhs.shape, config.pad_value, jnp.promote_types(lhs.dtype, rhs.dtype))
+    border = _border(op, lhs.shape, config.pad_value, product_dtype(lhs.dtype, rhs))
     return y + product(unpadded, border, rhs, config={"weight": config.weight}, **options)
 
 
@@ -100,4 +128,4 @@ def mask_kernel(kernel: Array | QArray, mask: ArrayLike | None) -> tuple[Any, Ar
     mask = jnp.asarray(mask)
     if mask.shape != kernel.shape:
         raise ValueError(f"The mask has shape {mask.shape}, but the kernel has {kernel.shape}.")
-    return kernel if isinstance(kernel, QArray) else (kernel * mask).astype(kernel.dtype), mask != 0
+    return kernel if isinstance(kernel, QArray) else kernel * mask, mask != 0

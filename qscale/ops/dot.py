@@ -10,13 +10,8 @@ from jax.typing import ArrayLike
 
 from qscale.numerics.qarray import QArray
 from qscale.ops.config import ConfigLike
-from qscale.ops.primitives import Dot, Einsum
+from qscale.ops.primitives import Dot, Einsum, resolve_precision
 from qscale.ops.product import UNSCALED, Factors, Scales, product
-
-
-def hashable_precision(precision: Any) -> Any:
-    """JAX takes a pair of precisions as a list too."""
-    return tuple(precision) if isinstance(precision, list) else precision
 
 
 def dot_general(
@@ -39,7 +34,7 @@ def dot_general(
         lhs: The activation.
         rhs: The kernel. A `QArray` is used as it is.
         dimension_numbers: As in JAX.
-        precision: As in JAX, for the products that run in floats.
+        precision: As in JAX. Above the default, fp8 sums are accumulated fully too.
         preferred_element_type: As in JAX.
         out_sharding: As in JAX.
         config: A `QuantConfig`, a mapping of its fields, a preset's name, or None for float.
@@ -51,7 +46,7 @@ def dot_general(
     summed, batch = (tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
     op = Dot(
         (summed, batch),  # type: ignore[arg-type]
-        precision=hashable_precision(precision),
+        precision=resolve_precision(precision),
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
@@ -92,7 +87,7 @@ def einsum(
     lhs, rhs = (x if isinstance(x, QArray) else jnp.asarray(x) for x in operands)
     op = Einsum(
         *parse_einsum(subscripts, lhs.shape, rhs.shape),
-        precision=hashable_precision(precision),
+        precision=resolve_precision(precision),
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )

@@ -3,11 +3,30 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from qscale.numerics.groups import Axes
 from qscale.ops.bilinear import Bilinear, Labels, Shape, Tensor
+
+
+def resolve_precision(precision: Any) -> Any:
+    """`precision` in a form that can be hashed, or else `jax.default_matmul_precision`'s.
+
+    That is read now, as JAX does: the backward pass may be traced outside its context.
+    """
+    if precision is None:
+        return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return tuple(precision) if isinstance(precision, list) else precision
+
+
+def is_default_precision(precision: Any) -> bool:
+    """Whether a resolved precision is one of JAX's ways to ask for the fastest arithmetic."""
+    if isinstance(precision, tuple):
+        return all(map(is_default_precision, precision))
+    names = None, "default", "fastest", "bfloat16"
+    return precision in (*names, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,15 +15,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from qscale.numerics import fence
-from qscale.numerics.encoding import Request
-from qscale.numerics.groups import Axes
-from qscale.numerics.qarray import Coded, QArray
+from qscale.numerics.groups import Axes, is_known
+from qscale.numerics.qarray import Coded, QArray, product_dtype
 from qscale.numerics.quantizer import Quantizer
 from qscale.numerics.scales import State
+from qscale.numerics.tangents import first_order_only
 from qscale.ops import backend, roles
-from qscale.ops.arithmetic import Operand, contract
 from qscale.ops.bilinear import Bilinear, Pass, Target, Tensor
 from qscale.ops.config import ConfigLike, QuantConfig, Role, as_config
+from qscale.ops.methods import table
+from qscale.ops.methods.job import Operand, make_job
 from qscale.ops.quantize import (
     as_float,
     encode_operand,
@@ -41,12 +42,20 @@ Scales = Mapping[str, State]
 class Factors(NamedTuple):
     """Constants that multiply the output, and that replace that one in each operand's gradient.
 
-    They apply to the accumulators, so quantizers see the tensors without them.
+    They apply to the accumulators, so quantizers see the tensors without them. The kernel's
+    gradient is also divided by `rows`, which may be a symbolic size.
     """
 
     out: float = 1.0
     lhs: float = 1.0
     rhs: float = 1.0
+    rows: Any = 1
+
+    def of(self, target: Target) -> float | Array:
+        """What multiplies the product that gives `target`."""
+        if target != "rhs":
+            return getattr(self, target)
+        return self.rhs / (max(self.rows, 1) if is_known(self.rows) else jnp.float32(self.rows))
 
 
 UNSCALED = Factors()
@@ -60,6 +69,12 @@ class _Plan:
     factors: Factors
     dtype: Any
     out_dtype: Any
+
+    def multiply(self, target: Target, a: Operand, b: Operand) -> Array:
+        """The product that gives `target`, times its factor."""
+        dtypes = self.dtype, self.out_dtype if target == "out" else self.dtype
+        product, factor = self.forward.to(target), self.factors.of(target)
+        return table.multiply(make_job(product, a, b, *dtypes, factor, self.implementation))
 
 
 class _Side(NamedTuple):
@@ -85,7 +100,7 @@ def _apply_role(
         return x if role is None else _apply_function(role, x, name), None
     if role.element.bits == 32 and not role.noise and x.dtype.itemsize <= 4:
         return x, None
-    request = Request(role, roles.role_axes(role, plan.forward, tensor, axes))
+    request = roles.request(name, role, roles.role_axes(role, plan.forward, tensor, axes))
     arguments = x, state, key, request, plan.implementation, name
     return (fake_quantize_operand(*arguments), None) if role.noise else encode_operand(*arguments)
 
@@ -103,22 +118,14 @@ def _multiply(
     plan: _Plan, lhs: Array, rhs: Array | None, sides: tuple[_Side, _Side], mask: Any, key: Any
 ) -> Array:
     a, b = sides[0].coded or lhs, _masked(sides[1].coded or rhs, mask)  # type: ignore[arg-type]
-    return contract(
-        plan.forward, a, b, plan.dtype, plan.out_dtype, plan.factors.out, plan.implementation
-    )
+    return plan.multiply("out", a, b)
 
 
-@jax.custom_jvp
-def _first_order_only(codes: Any, source: Any) -> Any:
-    return codes
-
-
-@_first_order_only.defjvp
-def _refuse_second_order(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "A quantized product cannot be differentiated twice, as its backward pass reads codes. "
-        "Give the roles functions, which keep floats: functools.partial(qscale.fake_quantize, ...)."
-    )
+_first_order_only = functools.partial(
+    first_order_only,
+    "A quantized product cannot be differentiated twice, as its backward pass reads codes. "
+    "Give the roles functions, which keep floats: functools.partial(qscale.fake_quantize, ...).",
+)
 
 
 def _save(target: Target, carrier: Any, side: _Side, key: Any, plan: _Plan) -> QArray | Operand:
@@ -160,16 +167,15 @@ def _quantize_cotangent(
             result[target] = cotangent
         else:
             axes = product.out.axes_missing_from(product.result)
-            request = Request(
-                role, roles.role_axes(role, product, product.out, axes), cotangent=True
-            )
+            request = roles.request(name, role, roles.role_axes(role, product, product.out, axes))
             uses[target] = fold, rounding_seed(key, role, name), request
     source = lax.stop_gradient(cotangent)
     encoded = backend.encode_cotangent(source, list(uses.values()), plan.implementation)
     for (target, (fold, _, request)), (coded, _) in zip(uses.items(), encoded):
         operand: Operand = coded
         if request.quantizer.noise:
-            folded, name = source if fold is None else source * fold, f"grad of {target}"
+            folded = source if fold is None else source.astype(fold.dtype) * fold
+            name = f"grad of {target}"
             operand = with_noise(coded.values(), folded, request.quantizer, key, name)
         result[target] = _first_order_only(operand, cotangent)
     return result
@@ -189,15 +195,7 @@ def _multiply_backward(plan: _Plan, residuals: Any, cotangent: Array) -> tuple[A
             operand = operand.unscaled()
         operands[target] = operand
     gradients = {
-        target: contract(
-            plan.forward.to(target),
-            quantized,
-            operands[target],
-            plan.dtype,
-            plan.dtype,
-            getattr(plan.factors, target),
-            plan.implementation,
-        )
+        target: plan.multiply(target, quantized, operands[target])
         for target, quantized in _quantize_cotangent(cotangent, folds, key, plan).items()
     }
     return gradients.get("lhs"), gradients.get("rhs"), None, None, None
@@ -240,7 +238,7 @@ def _product(
     scales: Scales,
     key: Array | None,
 ) -> Array:
-    dtype = jnp.promote_types(lhs.dtype, rhs.dtype)
+    dtype = product_dtype(lhs.dtype, rhs)
     lhs, rhs = lhs.astype(dtype), rhs if isinstance(rhs, QArray) else rhs.astype(dtype)
     shapes, free = (lhs.shape, rhs.shape), op.abstractly()
     out = jax.eval_shape(free, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))

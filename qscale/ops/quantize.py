@@ -101,9 +101,10 @@ def fake_quantize_operand(
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _quantize(
+def quantize_operand(
     x: Array, state: State | None, key: Array | None, request: Request, implementation: str
 ) -> QArray:
+    """`quantize`, with its arguments resolved."""
     block, native = request.groups(x.shape).block, request.quantizer.element.native
     x = in_whole_parts(x, request.axes, math.lcm(block or 1, 1 if native else 32))
     return encode_operand(x, state, key, request, implementation, "The quantizer")[1].pack()
@@ -134,7 +135,7 @@ def quantize(
     """
     backend.check_implementation(implementation)
     x = as_float(x)
-    return _quantize(x, state, key, _request(x, quantizer, axis), implementation)
+    return quantize_operand(x, state, key, _request(x, quantizer, axis), implementation)
 
 
 def fake_quantize(
@@ -153,6 +154,12 @@ def fake_quantize(
     return fake_quantize_operand(x, state, key, request, implementation, "The quantizer")
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _initial_state(x: Array, request: Request) -> State:
+    axes = None if request.quantizer.granularity == "tensor" else request.axes
+    return {name: value.squeeze(axes) for name, value in encoding.measure(x, request).items()}
+
+
 def initial_state(
     x: ArrayLike, quantizer: Quantizer | str, *, axis: int | Sequence[int] = -1
 ) -> State:
@@ -161,5 +168,4 @@ def initial_state(
     request = _request(x, quantizer, axis)
     if request.quantizer.rule.collection is None:
         raise ValueError(f"{request.quantizer} has no stored scale, so it needs no state.")
-    axes = None if request.quantizer.granularity == "tensor" else request.axes
-    return {name: value.squeeze(axes) for name, value in encoding.measure(x, request).items()}
+    return _initial_state(x, request)

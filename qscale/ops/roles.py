@@ -2,17 +2,32 @@
 
 from jax import Array
 
+from qscale.numerics.encoding import Request
 from qscale.numerics.groups import Axes
 from qscale.numerics.qarray import Coded
 from qscale.numerics.quantizer import Quantizer
+from qscale.numerics.scales import AbsMean
 from qscale.ops.bilinear import Pass, Target, Tensor
-from qscale.ops.config import QuantConfig, Role
+from qscale.ops.config import COTANGENT_ROLES, SAVED_ROLES, QuantConfig, Role
 
 
 def cotangent_role(config: QuantConfig, target: Target) -> tuple[str, Role]:
     """The name and role of the cotangent, in the backward product that gives `target`."""
     name = "grad_dx" if target == "lhs" else "grad_dw"
-    return name, getattr(config, name) or config.grad
+    role = getattr(config, name) or config.grad
+    return name, _unclipped(role) if isinstance(role, Quantizer) else role
+
+
+def _unclipped(role: Quantizer) -> Quantizer:
+    """For a cotangent, "absmax" replaces a default scale that would clip most of its power."""
+    stochastic_sign = role.format == "binary" and role.stochastic
+    clips = role.scale is None and (isinstance(role.rule, AbsMean) or stochastic_sign)
+    return role.replace(scale="absmax") if clips else role
+
+
+def request(name: str, role: Quantizer, axes: Axes) -> Request:
+    """How the role called `name` quantizes its tensor along `axes`."""
+    return Request(role, axes, cotangent=name in COTANGENT_ROLES, saved=name in SAVED_ROLES)
 
 
 def role_axes(role: Role, product: Pass, tensor: Tensor, contracted: Axes) -> Axes:

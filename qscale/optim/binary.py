@@ -24,7 +24,8 @@ def clip_weights(limit: float = 1.0) -> optax.GradientTransformation:
         moved = weight + update
         clipped = (jnp.clip(moved, -limit, limit) - weight).astype(update.dtype)
         # Rounding could leave a weight just outside, where a clipped estimator stops its gradient.
-        inward = jnp.nextafter(clipped, (-jnp.sign(moved) * jnp.inf).astype(update.dtype))
+        far = jnp.finfo(update.dtype).max
+        inward = jnp.nextafter(clipped, jnp.where(moved > 0, -far, far))
         clipped = jnp.where(jnp.abs(weight + clipped) > limit, inward, clipped)
         return jnp.where(jnp.abs(moved) > limit, clipped, update)
 
@@ -69,11 +70,12 @@ def bop(
         limit, rate = (v(state.steps) if callable(v) else v for v in (threshold, gamma))
 
         def step(weight: Array, mean: Array) -> Array:
-            flips = (weight * mean > limit) & (jnp.abs(weight) == 1)
+            flips = (weight.astype(mean.dtype) * mean > limit) & (jnp.abs(weight) == 1)
             target = jnp.where(flips, -weight, sign(weight))
-            return jnp.where(jnp.isnan(mean), jnp.nan, target - weight)
+            return jnp.where(jnp.isnan(mean), mean.astype(weight.dtype), target - weight)
 
-        momentum = jax.tree.map(lambda m, g: m + rate * (g - m), state.momentum, updates)
+        average = lambda mean, gradient: mean + rate * (gradient.astype(mean.dtype) - mean)
+        momentum = jax.tree.map(average, state.momentum, updates)
         steps = jnp.asarray(optax.safe_increment(state.steps))
         return jax.tree.map(step, params, momentum), BopState(steps, momentum)
 

@@ -32,7 +32,7 @@ def _as_mask(mask: ArrayLike, shape: tuple[int, ...]) -> Array:
             f"mask must have shape [queries, keys] = {shape[-2:]} or [..., heads, queries, keys] = "
             f"{shape}, where any axis may be 1, got shape {mask.shape}."
         )
-    return jnp.array(mask != 0, ndmin=len(shape))
+    return jnp.array(mask.astype(bool), ndmin=len(shape))
 
 
 @functools.partial(jax.jit, static_argnames=("is_causal", "mult", "dropout_rate", "length"))
@@ -109,8 +109,8 @@ def rotary(x: ArrayLike, positions: ArrayLike | None = None, base: float = 10_00
         )
     first, second = jnp.split(widen(x), 2, -1)
     half = first.shape[-1]
-    speeds = jnp.array(base ** (-jnp.arange(half) / half), ndmin=x.ndim)
-    angles = jnp.array(widen(positions)[..., None, None], ndmin=x.ndim) * speeds
+    speeds = jnp.array(base ** (-jnp.arange(half, dtype=first.dtype) / half), ndmin=x.ndim)
+    angles = jnp.array(positions[..., None, None], first.dtype, ndmin=x.ndim) * speeds
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     turned = first * cos - second * sin, second * cos + first * sin
     return jnp.concatenate([part.astype(x.dtype) for part in turned], -1)

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from qscale.numerics import formats
+from qscale.numerics.groups import is_known
 from qscale.ops.quantize import as_float
 from qscale.ops.sharding import vary_like
 
@@ -45,6 +47,11 @@ def inverse(count: float, power: float = 1.0) -> float:
     return float(count or 1) ** -power
 
 
+def mean_over(count: Any) -> Any:
+    """The factor that turns a sum of `count` terms into a mean. A batch's may be symbolic."""
+    return inverse(count) if is_known(count) else 1 / jnp.maximum(jnp.asarray(count, float), 1)
+
+
 def blend(mult: float, knee: float, gentle: float, sharp: float) -> float:
     """u-µP's fitted factor: `gentle` for a small `mult`, and `sharp` for a large one."""
     weight = mult**2 / (mult**2 + knee)
@@ -59,8 +66,7 @@ def check_positive(name: str, value: Any) -> None:
 
 def widen(x: ArrayLike) -> Array:
     """`x` in at least float32, where factors are applied and sums are taken."""
-    x = as_float(x)
-    return x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
+    return formats.widen(as_float(x))
 
 
 def _times(x: Array, factor: Factor) -> Array:

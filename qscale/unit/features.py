@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from qscale.ops.quantize import as_float
-from qscale.unit.factors import inverse, scaling, widen
+from qscale.unit.factors import mean_over, scaling, widen
 
 
 def _per_feature(
@@ -21,7 +21,7 @@ def _per_feature(
             f"{name} must have rank 1, with an entry for each feature of shape {features.shape}, "
             f"got shape {parameter.shape}."
         )
-    shared = scaling(backward=inverse(math.prod(features.shape[:-1])))(widen(parameter))
+    shared = scaling(backward=mean_over(math.prod(features.shape[:-1])))(widen(parameter))
     result = op(widen(features), lax.expand_dims(shared, range(features.ndim - 1)))
     return result.astype(jnp.result_type(features, parameter))
 

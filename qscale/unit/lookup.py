@@ -17,7 +17,7 @@ from qscale.ops.config import ConfigLike
 from qscale.ops.product import Scales
 from qscale.ops.quantize import as_float
 from qscale.ops.sharding import on_auto_axes
-from qscale.unit.factors import inverse, scaling
+from qscale.unit.factors import mean_over, scaling
 
 
 def as_ids(name: str, ids: ArrayLike) -> Array:
@@ -58,7 +58,8 @@ def _embedding(
     options: Options, dtype: Any, ids: Array, table: Array | QArray, key: Any, scales: Scales
 ) -> Array:
     # Rows come out in float32, so that a frequent id's gradients are summed in float32.
-    (count, features), wide = table.shape, jnp.promote_types(table.dtype, jnp.float32)
+    count, features = table.shape
+    wide = table.dtype if jnp.dtype(table.dtype).itemsize > 4 else jnp.float32
     twin = nn.Embed(count, features, wide, parent=None, name=TWIN)
 
     def look_up(ids: Array, table: Array | QArray, key: Any, scales: Scales) -> Array:
@@ -66,7 +67,7 @@ def _embedding(
         return kinds.LOOK_UP.function(twin, Operands(ids, table), key=key, scales=scales, **choices)
 
     rows = on_auto_axes(look_up, lambda: ids[..., None], ids, table, key, scales)
-    return scaling(backward=count * inverse(ids.size))(rows).astype(dtype)
+    return scaling(backward=count * mean_over(ids.size))(rows).astype(dtype)
 
 
 def embedding(
@@ -84,7 +85,8 @@ def embedding(
     The result has `dtype`, by default the table's. Of `config`, only `weight` applies. As in
     `nn.Embed`, a negative id counts from the end.
     """
-    ids, table = as_ids("ids", ids), table if isinstance(table, QArray) else as_float(table)
+    ids = as_ids("ids", ids)
+    table = table.astype(table.lookup_dtype) if isinstance(table, QArray) else as_float(table)
     if table.ndim != 2:
         raise ValueError(f"table must have rank 2, [ids, features], got shape {table.shape}.")
     options = Options.make(config, implementation, None)

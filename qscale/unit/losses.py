@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from qscale.ops.quantize import as_float
 from qscale.ops.sharding import on_auto_axes, vary_like
-from qscale.unit.factors import check_positive, inverse, scaling, widen
+from qscale.unit.factors import check_positive, inverse, mean_over, scaling, widen
 from qscale.unit.lookup import as_ids, at_index, batched_gather, check_one_per_row
 
 
@@ -35,7 +35,7 @@ def _surprise_backward(mult: float, residuals: Any, cotangent: Array) -> tuple[A
         row: Array, target: Array, peak: Array, log_total: Array, surprise: Array, weight: Array
     ) -> Array:
         # A masked row may hold anything. An unmasked one with a bad id must show in the gradient.
-        masked, weight = weight == 0, jnp.where(jnp.isnan(surprise), jnp.nan, weight)
+        masked, weight = weight == 0, jnp.where(jnp.isnan(surprise), surprise, weight)
         weighted = lambda x: jnp.where(masked, 0, weight * x).astype(row.dtype)
         others = weighted(jnp.exp(mult * (widen(row) - peak) - log_total))
         # One entry is written in place, instead of subtracting a one-hot array.
@@ -74,8 +74,8 @@ def softmax_cross_entropy(
     classes = scores.shape[-1]
     surprise = scaling(backward=ids.size * classes * inverse(classes - 1, 0.5))(surprise)
     count = widen(mask).sum() if jnp.issubdtype(mask.dtype, jnp.floating) else mask.sum()
-    total = (jnp.where(mask != 0, surprise, 0) * mask).sum()
-    return total / jnp.where(count == 0, 1, count), count
+    total = (jnp.where(mask.astype(bool), surprise, 0) * mask.astype(surprise.dtype)).sum()
+    return total / jnp.where(count == 0, 1, count).astype(total.dtype), count
 
 
 @jax.jit
@@ -87,4 +87,4 @@ def mse_loss(predictions: ArrayLike, targets: ArrayLike) -> Array:
             f"targets must have the predictions' shape {predictions.shape}, got {targets.shape}."
         )
     error = scaling(backward=targets.size / math.sqrt(8))(predictions - targets)
-    return jnp.square(error).sum() * inverse(targets.size)
+    return jnp.square(error).sum() * mean_over(targets.size)

@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from qscale.numerics.qarray import QArray
+from qscale.numerics.qarray import QArray, product_dtype
 from qscale.ops.config import ConfigLike
 from qscale.ops.conv import conv_general_dilated
 from qscale.ops.dot import dot_general, einsum
@@ -26,7 +25,7 @@ _PADDINGS = ("SAME", "VALID", "CAUSAL")
 
 def _operands(inputs: ArrayLike, kernel: Kernel) -> tuple[Array, Array | QArray]:
     inputs, kernel = as_float(inputs), kernel if isinstance(kernel, QArray) else as_float(kernel)
-    dtype = jnp.promote_types(inputs.dtype, kernel.dtype)
+    dtype = product_dtype(inputs.dtype, kernel)
     return inputs.astype(dtype), kernel if isinstance(kernel, QArray) else kernel.astype(dtype)
 
 
@@ -43,7 +42,7 @@ def _linear(
             f"{weights.shape}, got shape {inputs.shape}."
         )
     forward, backward = constrain(scale_for, inverse(fan_in, power), inverse(fan_out, 0.5))
-    factors = Factors(forward, backward, inverse(math.prod(inputs.shape[:-1])))
+    factors = Factors(forward, backward, rows=math.prod(inputs.shape[:-1]))
     axes = ((inputs.ndim - 1,), (0,)), ((), ())
     return dot_general(inputs, weights, axes, factors=factors, **options)
 
@@ -196,7 +195,7 @@ def conv(
         rhs_dilation=dilation,
         dimension_numbers=channels_last(rank),
         feature_group_count=groups,
-        factors=Factors(forward, backward, inverse(batch * positions)),
+        factors=Factors(forward, backward, rows=batch * positions),
         config=config,
         key=key,
         **options,

@@ -11,11 +11,12 @@ from absl.testing import parameterized
 from jax.sharding import PartitionSpec as P
 
 import qscale
-from qscale.kernels import compat, matmul
+from qscale import compat
+from qscale.kernels import matmul
 from qscale.ops.config import PRESETS
 from tests.kernels import compiler
 from tests.kernels.cases import ARRAYS, BF16, F32, every_form, layer_step
-from tests.kernels.compiler import compile_for_h100
+from tests.kernels.compiler import compile_for_h100, narrow_products
 
 OPERANDS = {
     "dense": (((512, 1024), BF16), ((1024, 768), BF16)),
@@ -34,18 +35,6 @@ PRODUCTS = {
 def setUpModule():
     if not compiler.AVAILABLE:
         raise unittest.SkipTest("needs jax-cuda13-plugin and nvidia-cuda-nvcc")
-
-
-def narrow_products(hlo):
-    """The operand types of each of XLA's 8-bit products, which cuBLAS or Triton will compute."""
-    found = []
-    for computation in hlo.split("\n\n"):
-        types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", computation))
-        calls = re.findall(
-            r" (?:dot|custom-call(?=.*__cublas))\((%[\w.-]+), (%[\w.-]+)", computation
-        )
-        found += [tuple(sorted(types[name] for name in call)) for call in calls]
-    return sorted(pair for pair in found if set(pair) <= {"s8", E4M3, E5M2})
 
 
 class KernelTest(parameterized.TestCase):
@@ -72,7 +61,7 @@ class KernelTest(parameterized.TestCase):
         (jnp.int8, jnp.int8, BF16, "s32.s8.s8"),
         (jnp.float8_e5m2, jnp.float8_e4m3fn, F32, "f32.e5m2.e4m3"),
     )
-    @unittest.skipUnless(compat.HAS_MATMUL, "needs jax 0.11")
+    @unittest.skipUnless(compat.HAS_8_BIT_WGMMA, "needs jax 0.11")
     def test_matmul(self, left, right, dtype, instruction):
         operands = ((1000, 1024), left), ((576, 1024), right), ((1000,), F32), ((576,), F32)
         program = compile_for_h100(lambda *a: matmul.scaled_matmul(*a, dtype), *operands)
@@ -96,11 +85,13 @@ class PresetTest(parameterized.TestCase):
         self.assertFalse(any(program.spills), program.spills)
 
     @parameterized.parameters(*PRODUCTS)
+    @unittest.skipIf(compat.CUDA_DOUBLES_8_BIT_SUMS, "XLA is given no codes")
     def test_products_run_on_codes(self, config):
         program = compile_for_h100(layer_step("dense", config, "xla"), *OPERANDS["dense"])
         self.assertEqual(narrow_products(program.hlo), PRODUCTS[config])
 
     @parameterized.parameters(*PRODUCTS)
+    @unittest.skipIf(compat.CUDA_DOUBLES_8_BIT_SUMS, "XLA is given no codes")
     def test_products_run_on_codes_beside_kernels(self, config):
         program = compile_for_h100(layer_step("dense", config, "pallas"), *OPERANDS["dense"])
         ours = program.kernels("qscale_matmul")

@@ -6,6 +6,7 @@ import unittest
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl.testing import parameterized
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -24,6 +25,7 @@ from tests.kernels.cases import (
     with_gradients,
 )
 
+HAS_GPU = jax.default_backend() == "gpu"
 SHAPES = {"dense": ((24, 256), (256, 40)), "conv": ((4, 6, 6, 8), (3, 3, 8, 16))}
 # The codes are the same, but the products may sum in another order.
 TOLERANCE = 2e-3 if ON_GPU else 1e-6
@@ -48,11 +50,22 @@ class PresetTest(parameterized.TestCase):
         config=("w8a8g8", "fp8"),
         sizes=((24, 256, 40), (136, 200, 130), (128, 128, 128), (520, 528, 516)),
     )
-    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    @unittest.skipUnless(HAS_GPU, "needs a GPU")
     def test_gpu_agrees_with_cpu(self, config, sizes):
+        self.check_against_cpu(config, sizes)
+
+    @parameterized.product(seed=range(200 if HAS_GPU else 1), autotune=(True, False))
+    @unittest.skipUnless(HAS_GPU, "needs a GPU")
+    def test_gpu_agrees_with_cpu_on_random_shapes(self, seed, autotune):
+        sizes = tuple(int(2**e) for e in np.random.default_rng(seed).uniform(0, 11, 3))
+        config = ("w8a8g8", "fp8", "binary", "bitnet")[seed % 4]
+        self.check_against_cpu(config, sizes, {} if autotune else {"xla_gpu_autotune_level": 0})
+
+    def check_against_cpu(self, config, sizes, options=None):
         arrays = normal(sizes[:2]), normal(sizes[1:], seed=1)
-        step = jax.jit(layer_step("dense", config, "auto"))
-        assert_close(step(*arrays), step(*jax.device_put(arrays, jax.devices("cpu")[0])), 1e-2)
+        step = layer_step("dense", config, "auto")
+        expected = jax.jit(step)(*jax.device_put(arrays, jax.devices("cpu")[0]))
+        assert_close(jax.jit(step, compiler_options=options)(*arrays), expected, 1e-2)
 
 
 def shard_mapped(step):

@@ -8,10 +8,12 @@ import numpy as np
 from absl.testing import parameterized
 
 import qscale
-from qscale.kernels import compat, matmul
+from qscale import compat
+from qscale.kernels import matmul
 from qscale.kernels.dispatch import HOPPER, Target, gpu_generation
-from qscale.ops import backend
 from qscale.ops.bilinear import Pass, Tensor
+from qscale.ops.methods import tensor_cores
+from qscale.ops.methods.job import make_job
 from qscale.ops.primitives import Einsum
 from tests.kernels.cases import (
     BF16,
@@ -29,7 +31,7 @@ SIZES = [(296, 320, 384, BF16, 2), (776, 64, 128, F32, 4)]
 LARGE_SIZES = [(256, 256, 128, F32, 132), (4104, 2112, 1152, F32, 132), (1000, 9024, 256, F16, 132)]
 
 
-@unittest.skipUnless(compat.HAS_MATMUL, "needs jax 0.11")
+@unittest.skipUnless(compat.HAS_8_BIT_WGMMA, "needs jax 0.11")
 class MatmulTest(parameterized.TestCase):
     @parameterized.parameters(SIZES + LARGE_SIZES * ON_HOPPER)
     def test_int8_is_exact(self, rows, columns, length, dtype, blocks):
@@ -50,10 +52,9 @@ class MatmulTest(parameterized.TestCase):
             qscale.quantize(normal(t.shape, seed=i), "int8", axis=t.labels.index("k")).unpack()
             for i, t in enumerate(tensors[:2])
         )
-        factors = [product.a.carry(a.step, product.out), product.b.carry(b.step, product.out), 0.5]
         target = Target(interpret=False, partitioned=False, optional=False, wanted=True)
         with on_gpu_or_simulated():
-            got = backend._product_kernel(product, F32, target, a, b, factors)
+            got = tensor_cores.kernel(target, make_job(product, a, b, F32, F32, 0.5, "pallas"))
         values = (np.asarray(x.values(), float) for x in (a, b))
         assert_close(got, jnp.asarray(np.einsum(f"akb,kn->{out}", *values) / 2, F32), 1e-6)
 

@@ -84,11 +84,18 @@ class CastTest(FileCase):
         self.assertEqual(y.dtype, jnp.float32)
         assert_close(y, run(model, init(model, X), BF16(X)))
 
+    def test_a_pad_value_does_not_promote(self):
+        x, kernel = BF16(X.reshape(4, 8, 8)), qscale.quantize(X[:, :24].reshape(4, 8, 3), "int8")
+        y = qscale.conv_general_dilated(x, kernel, (1,), "SAME", config={"pad_value": 1.0})
+        self.assertEqual(y.dtype, BF16)
+
     def test_a_product_has_its_activations_dtype(self):
         y = qscale.einsum("ab,cb->ac", BF16(X), qscale.quantize(X, "int8"))
         self.assertEqual(y.dtype, BF16)
 
-    @parameterized.product(layer=[qscale.unit.Embed], cast=["astype", "float32", "floating"])
+    @parameterized.product(
+        layer=[nn.Embed, qscale.unit.Embed], cast=["astype", "float32", "floating"]
+    )
     def test_a_tables_rows_follow_the_cast(self, layer, cast):
         ids, table = np.arange(4), {"params": {"embedding": qscale.quantize(X, "int8")}}
         model = qscale.quantize_model(layer(4, 64), None, overrides={"*": "w8"})
@@ -165,7 +172,9 @@ class OptimizerTest(parameterized.TestCase):
         with self.assertRaisesRegex(TypeError, "QArray cannot be differentiated.*other variables"):
             step(model, OPTIMIZERS["adam"], packed, OPTIMIZERS["adam"].init(packed))
 
-    @parameterized.product(format=["e4m3", "mxfp4"], transform=[jax.jit, jax.checkpoint])
+    @parameterized.product(
+        format=["e4m3", "mxfp4"], transform=[jax.jit, jax.checkpoint, qscale.checkpoint]
+    )
     def test_their_other_gradients_are_taken(self, format, transform):
         model, packed = packed_layer(format)
         kernel, bias = packed["params"]["kernel"], packed["params"]["bias"]
@@ -176,3 +185,9 @@ class OptimizerTest(parameterized.TestCase):
         of_x, of_bias = jax.grad(transform(loss), (0, 1))(X, bias, kernel)
         assert_close(of_x, np.ones((4, 8)) @ kernel.dequantize().T)
         np.testing.assert_array_equal(of_bias, [4] * 8)
+
+    @parameterized.parameters("e4m3", "mxfp4")
+    def test_report_takes_them(self, format):
+        model, packed = packed_layer(format)
+        rows = qscale.report(lambda v, x: model.apply(v, x).sum(), packed, X).rows
+        self.assertIn("grad", [row.tensor for row in rows])

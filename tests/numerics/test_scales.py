@@ -137,10 +137,24 @@ class LearnedRuleTest(parameterized.TestCase):
         dstep = (g * (level - v * inside)).sum(1) / np.sqrt(60 * high)
         assert_close((y, dx, dstate), (level * step[:, None], g * inside, {"step": dstep}))
 
-    def test_lsq_starts_from_the_mean(self):
-        x = normal(3, 60)
-        state = qscale.initial_state(x, Quantizer("int4", scale=qscale.Lsq()))
-        assert_close(state, {"step": 2 * np.abs(x).mean(1) / 7**0.5})
+    @parameterized.product(
+        (
+            {"name": "int2", "low": -2, "high": 1},
+            {"name": "int4", "low": -8, "high": 7},
+            {"name": "int8", "low": -128, "high": 127},
+            {"name": "uint3", "low": 0, "high": 7},
+            {"name": "uint8", "low": 0, "high": 255},
+        ),
+        power=[1, 3],
+    )
+    def test_lsq_starts_near_the_least_error(self, name, low, high, power):
+        x = normal(3, 2000) ** power * np.float32([[1e-20], [1], [1e20]])
+        x = x if low else np.maximum(x, 0)
+        found = qscale.initial_state(x, Quantizer(name, scale=qscale.Lsq()))["step"]
+        for row, step in zip(x.astype(float), np.asarray(found, float)):
+            error = lambda s, row=row: ((np.rint(np.clip(row / s, low, high)) * s - row) ** 2).sum()
+            least = min(map(error, np.abs(row).max() / high * np.geomspace(0.005, 1.2, 400)))
+            self.assertLess(error(step), 1.12 * least)
 
     def test_a_step_driven_through_zero_still_works(self):
         quantizer, x = Quantizer("int4", scale=qscale.Lsq()), normal(1, 40)

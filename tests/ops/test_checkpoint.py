@@ -3,9 +3,11 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl.testing import parameterized
 
 import qscale
+from qscale.benchmark import compare
 from tests.reference import assert_close, assert_equal, fake_quantize, normal, value_and_grads
 
 
@@ -79,6 +81,63 @@ class CheckpointTest(parameterized.TestCase):
         variables = Decorated().init(jax.random.key(0), self.x, None)
         grads = lambda layer, x: value_and_grads(lambda v: layer.apply(v, x, None)[0], variables)[1]
         assert_close(grads(Decorated(), self.x), grads(Layer(), fake_quantize(self.x, "int8")))
+
+    @parameterized.product(fill=[-np.inf, -1e9, np.finfo("f").min], added=[False, True])
+    def test_a_mask_does_not_ruin_the_gradient(self, fill, added):
+        h, mask = normal(2, 16, 32), np.where(np.tri(16), 0, fill).astype("f")
+
+        def block(carry):
+            h, logits = carry
+            return h + nn.softmax(logits if added else logits + h @ h.mT / 32) @ h, logits
+
+        def run(wrap):
+            two = lambda h: wrap(block)(wrap(block)((h, mask + h[..., :16] if added else mask)))[0]
+            return value_and_grads(two, h)
+
+        assert_close(run(qscale.checkpoint), run(jax.checkpoint), 0.02)
+
+    def test_positions_beside_the_activation_stay_exact(self):
+        block = lambda carry: (carry[0] * jnp.sin(carry[1]), carry[1])
+        positions = 77 * jnp.arange(12.0)
+
+        def run(wrap):
+            step = lambda carry, _: (wrap(block)(carry), None)
+            stack = lambda x: jax.lax.scan(step, (x, positions), length=2)[0][0]
+            return value_and_grads(stack, self.x)
+
+        assert_close(run(qscale.checkpoint), run(jax.checkpoint))
+
+    @parameterized.product(size=[30, 1e4, -1e30], dtype=[jnp.float32, jnp.bfloat16])
+    def test_a_huge_element_leaves_the_rest_of_its_row_their_precision(self, size, dtype):
+        x = jnp.asarray(normal(8, 256), dtype).at[::2, 5].set(size)
+        restored = jax.grad(qscale.checkpoint(lambda x: (x * x).sum() / 2))(x)
+        np.testing.assert_allclose(restored.astype("f"), x.astype("f"), rtol=0.008, atol=0.02)
+
+    @parameterized.parameters(lambda f: f, jax.jit)
+    def test_a_second_derivative_is_refused(self, wrap):
+        slope = wrap(jax.grad(lambda x: qscale.checkpoint(jnp.sin)(x).sum()))
+        for second in jax.grad(lambda x: slope(x).sum()), jax.jacfwd(slope):
+            with self.assertRaisesRegex(TypeError, "twice.*jax.checkpoint"):
+                second(self.x)
+
+    def test_the_first_argument_may_be_a_keyword(self):
+        function = lambda x, gain: jnp.sin(x * gain)
+        ours = lambda x, gain: qscale.checkpoint(function)(gain=gain, x=x)
+        rounded, gain = fake_quantize(self.x, "int8"), normal(6, 12, seed=1)
+        assert_close(
+            value_and_grads(ours, self.x, gain)[1], value_and_grads(function, rounded, gain)[1]
+        )
+        variables = Layer().init(jax.random.key(0), self.x, None)
+        grads = lambda layer, x: value_and_grads(
+            lambda x: layer.apply(variables, _=gain, x=x)[0], x
+        )
+        assert_close(grads(qscale.checkpoint(Layer)(), self.x)[1], grads(Layer(), rounded)[1])
+
+    def test_an_eager_gradient_compiles_once(self):
+        variables = Layer().init(jax.random.key(0), self.x, None)
+        loss = lambda v: qscale.checkpoint(Layer)().apply(v, self.x, None)[0].sum()
+        timing = compare({"eager": (jax.grad(loss), (variables,))}, rounds=2)["eager"]
+        self.assertEqual(timing.recompilations, 0)
 
     def test_refusals(self):
         with self.assertRaisesRegex(TypeError, "not the variables"):

@@ -46,11 +46,17 @@ class FastPathTest(parameterized.TestCase):
     @parameterized.product(
         (
             {"weight": "int8", "act": "int8", "integer": True},
-            {"weight": "int8", "act": None, "integer": True},
-            {"weight": Quantizer("int4", granularity=128), "act": None, "integer": True},
+            {"weight": "int8", "act": None, "integer": False},
+            {"weight": Quantizer("int4", granularity=128), "act": None, "integer": False},
             {"weight": Quantizer("uint4", granularity=256), "act": "int8", "integer": True},
-            {"weight": Quantizer("ternary", granularity="tensor"), "act": "uint8", "integer": True},
+            {"weight": "ternary", "act": "int8", "integer": True},
+            {
+                "weight": Quantizer("ternary", granularity="tensor"),
+                "act": "uint8",
+                "integer": False,
+            },
             {"weight": Quantizer("int4", granularity=32), "act": None, "integer": False},
+            {"weight": "int4", "act": None, "integer": False},
             {"weight": "uint8", "act": None, "integer": False},
             {"weight": "mxfp8", "act": "mxfp8", "integer": False},
             {"weight": "mxfp4", "act": None, "integer": False},
@@ -64,13 +70,27 @@ class FastPathTest(parameterized.TestCase):
         x[1:2] = 0
         function = jax.jit(matmul({"act": act}))
         program = cpu_program(function, x, packed)
-        unrolled = rows == 1 and packed.format.name == "int4" and jax.__version_info__ >= (0, 12)
-        self.assertEqual(int8_dots(program) > 0, integer and not unrolled)
+        self.assertEqual(int8_dots(program) > 0, integer)
         self.assertNotRegex(program, "dot_general.*1024x523xf32")
         values = np.asarray(qscale.fake_quantize(x, act) if act else x, np.float64)
         assert_close(
             function(x, packed), values @ np.asarray(packed.dequantize(), np.float64), 2e-6
         )
+
+    @parameterized.product(
+        (
+            {"config": "w8", "length": 1024},
+            {"config": "w8", "length": 1184},
+            {"config": "w4", "length": 1024},
+        ),
+        rows=[1, 3, 16, 17],
+    )
+    def test_one_large_feature_leaves_the_others_their_precision(self, config, length, rows):
+        x, w = normal(rows, length), normal(length, 512)
+        x[:, 0], w[0] = 1.7e9, 0
+        packed = qscale.quantize(w, qscale.preset(config).weight, axis=0)
+        expected = x.astype(float) @ np.asarray(packed.dequantize(), float)
+        assert_close(matmul(config)(x, packed), expected, 2e-6)
 
     @parameterized.parameters("w4a8", "w8", "fp8")
     def test_more_rows_stream_over_a_very_large_kernel(self, name):

@@ -81,7 +81,8 @@ class RoleTest(parameterized.TestCase):
         q = lambda x, axis: qscale.fake_quantize(x, name, axis=axis)
         x, w, g = self.x, self.w, self.g
         config = qscale.preset(name).replace(grad=name)
-        self.check(config, q(x, 1) @ q(w, 0), q(g, 1) @ q(w, 1).T, q(x, 0).T @ q(g, 0))
+        b = lambda x, axis: reference.fake_quantize_unclipped(x, name, axis)
+        self.check(config, q(x, 1) @ q(w, 0), b(g, 1) @ b(w, 1).T, b(x, 0).T @ b(g, 0))
 
     def test_a_convolutions_blocks_run_along_features_and_the_flat_kernel(self):
         role, x, w = Quantizer("int4", granularity=8), normal(2, 4, 4, 11), normal(3, 3, 11, 5)
@@ -140,6 +141,36 @@ class RoleTest(parameterized.TestCase):
         )
 
 
+class BiasTest(parameterized.TestCase):
+    def gains(self, config, x, w, cotangent):
+        """Each gradient's length along float's, as a share of that."""
+        got, expected = (jax.vjp(matmul(c), x, w)[1](cotangent) for c in (config, None))
+        return [np.vdot(a, b) / np.vdot(b, b) for a, b in zip(got, expected)]
+
+    @parameterized.parameters(
+        *("mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp4", "mxint8", "nvfp4", "uint8", "int2"),
+        *(Quantizer(name, rounding="stochastic") for name in ("mxfp4", "ternary", "int2")),
+    )
+    def test_a_cross_entropys_cotangent_is_not_clipped(self, grad):
+        x, w = normal(512, 64), normal(64, 512) / 8
+        cotangent = jax.nn.softmax(x @ w) - np.eye(512, dtype="f")
+        np.testing.assert_allclose(self.gains({"grad": grad}, x, w, cotangent), 1, atol=0.03)
+
+    def test_stochastic_signs_of_a_large_cotangent_are_unbiased(self):
+        grad, cotangent = Quantizer("binary", rounding="stochastic"), 30 * normal(256, 256)
+        gains = self.gains({"grad": grad}, normal(256, 64), normal(64, 256), cotangent)
+        np.testing.assert_allclose(gains, 1, atol=0.06)
+
+    def test_saturated_operands_are_not_clipped_for_the_backward_pass(self):
+        x, w = 0.995 * np.sign(normal(256, 64)), 0.995 * np.sign(normal(64, 256))
+        np.testing.assert_allclose(self.gains("mxfp8", x, w, normal(256, 256)), 1, atol=0.01)
+        np.testing.assert_array_equal(qscale.fake_quantize(x, "mxfp8"), 0.875 * np.sign(x))
+
+    def test_a_gradient_quantizer_that_drops_negatives_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "grad_dw.*negative.*minmax"):
+            qscale.QuantConfig(grad_dw=Quantizer("uint8", scale="absmax"))
+
+
 class SignatureTest(parameterized.TestCase):
     @parameterized.parameters(
         ("bij,bjk->bik", (2, 3, 8), (2, 8, 5), 2, 1),
@@ -174,7 +205,7 @@ class SignatureTest(parameterized.TestCase):
 
     @parameterized.parameters(1, 2)
     def test_conv_in_jaxs_default_layout(self, batch_groups):
-        x, w = normal(4, 3, 6, 5), normal(8, 3, 2, 2)
+        x, w = normal(4, 3, 7, 5), normal(8, 3, 2, 2)
         options = dict(window_strides=(2, 1), padding="SAME", batch_group_count=batch_groups)
         rounded = fake_quantize(x, "int8", (1, 2, 3)), fake_quantize(w, "int8", (1, 2, 3))
         expected = value_and_grads(functools.partial(lax.conv_general_dilated, **options), *rounded)
@@ -230,6 +261,40 @@ class PromiseTest(parameterized.TestCase):
         shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4, 4, 32"), "f")
         exported, x = jax.export.export(jax.jit(model))(shape), normal(3, 4, 4, 32)
         assert_close(exported.call(x), jax.jit(model)(x))
+
+    @parameterized.product(
+        (
+            {"dtype": jnp.float32, "convolves": False},
+            {"dtype": jnp.bfloat16, "convolves": False},
+            {"dtype": jnp.bfloat16, "convolves": True},
+        ),
+        name=["fp8", "w8", "w8a8"],
+    )
+    def test_a_narrow_result_has_wide_sums(self, name, dtype, convolves):
+        x, w = (300 * normal(4, 1, 1, 256)).astype(dtype), (normal(1, 1, 256, 8) / 30).astype(dtype)
+        x, w = (x, w) if convolves else (x[:, 0, 0], w[0, 0])
+        product = convolve if convolves else matmul
+        y = product(name, preferred_element_type=jnp.float16)(x, w)
+        self.assertEqual(y.dtype, jnp.float16)
+        assert_close(y, product(name)(x.astype("f"), w.astype("f")), 1e-3)
+
+    @parameterized.parameters(
+        ([(2, 0), (1, 1)], 3, 0, 1),  # Padded on the left,
+        ([(2, 2), (1, 1)], 3, 0, 1),  # on both sides, to be trimmed,
+        ("VALID", 3, 2, 1),  # or beforehand;
+        ("SAME", 1, 0, 1),  # with no window in time;
+        ([(2, 2), (1, 1)], 3, 0, 2),  # and upsampling.
+    )
+    def test_a_causal_convolution_sees_no_later_frame(self, padding, taps, before, dilation):
+        x, w = normal(2, 8, 6, 4), normal(taps, 3, 4, 5)
+        later = x * np.where(np.arange(8) == 7, 50, 1).astype("f")[:, None, None]
+
+        def earlier_frames(config, x):
+            x = jnp.pad(x, [(0, 0), (before, 0), (0, 0), (0, 0)])
+            return convolve(config, padding, lhs_dilation=(dilation, 1))(x, w)[:, : 7 * dilation]
+
+        for config in None, "w8a8", "w4a4", "fp8":
+            assert_equal(earlier_frames(config, later), earlier_frames(config, x))
 
     def test_long_sums_do_not_wrap(self):
         x, w = jnp.ones((256, 32, 32, 1)), jnp.ones((1, 1, 1, 1))

@@ -8,8 +8,10 @@ from jax import Array, lax
 
 from qscale.numerics import packing
 from qscale.numerics.formats import Binary
+from qscale.numerics.groups import is_known
 from qscale.numerics.qarray import Coded
 from qscale.ops.bilinear import Pass
+from qscale.ops.methods.job import Job
 from qscale.ops.primitives import Conv
 from qscale.ops.sharding import vary_like
 
@@ -17,8 +19,11 @@ from qscale.ops.sharding import vary_like
 _UNROLL = 18
 
 
-def applies(product: Pass, a: Coded, b: Coded) -> bool:
-    """Whether `multiply` can do this forward product."""
+def applies(job: Job) -> bool:
+    """Whether `multiply` can do the job."""
+    product, a, b = job.product, job.a, job.b
+    if not (job.can_loop and job.on_levels and is_known(job.length)):
+        return False
     if not (isinstance(a.format, Binary) and isinstance(b.format, Binary)):
         return False
     op = product.op
@@ -31,7 +36,9 @@ def applies(product: Pass, a: Coded, b: Coded) -> bool:
 
 def _differences(left: list[Array], right: Array) -> Array:
     """Σᵢ popcount(left[i][..., None] XOR right[i])."""
-    counts = [lax.population_count(a[..., None] ^ b).astype(jnp.int32) for a, b in zip(left, right)]
+    leading = tuple(range(left[0].ndim))
+    differing = (a[..., None] ^ jnp.expand_dims(b, leading) for a, b in zip(left, right))
+    counts = [lax.population_count(words).astype(jnp.int32) for words in differing]
     return sum(counts[1:], counts[0])
 
 
@@ -77,11 +84,12 @@ def _convolve(op: Conv, product: Pass, a: Coded, b: Coded) -> Array:
     # A zero word stands for +1, so take away the weights that lie over the border.
     by_tap = b.levels.astype(jnp.float32).sum(-2, keepdims=True)
     inside = op(jnp.ones((1, *a.shape[1:-1], 1), jnp.float32), by_tap, jnp.float32)
-    return result - jnp.round(by_tap.sum(range(last)) - inside).astype(jnp.int32)
+    return result - jnp.round(by_tap.sum(range(last), keepdims=True) - inside).astype(jnp.int32)
 
 
-def multiply(product: Pass, a: Coded, b: Coded) -> Array:
-    """The int32 product of the levels."""
+def multiply(job: Job) -> Array:
+    """The int32 sums."""
+    product, a, b = job.product, job.a, job.b
     if isinstance(product.op, Conv):
         return _convolve(product.op, product, a, b)
     left, right = a.pack().codes, b.pack().codes

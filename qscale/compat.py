@@ -1,0 +1,58 @@
+"""Every difference between the supported versions of JAX.
+
+Pallas is imported by the functions that need it, so a program with no kernel never loads it.
+"""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+_VERSION = jax.__version_info__
+
+CPU_IGNORES_BARRIERS = _VERSION < (0, 11)
+"""Whether the CPU backend drops barriers before it fuses."""
+
+CPU_MAX_DROPS_NAN = _VERSION < (0, 12)
+"""Whether the CPU backend's `max` and `min` drop NaN from 4096 elements up."""
+
+CPU_SLOW_TRANSPOSED_INT8 = _VERSION < (0, 12)
+"""Whether the CPU backend is slower in int8 than in floats where rows are contracted."""
+
+CPU_FUSES_UNPACKING = _VERSION >= (0, 12)
+"""Whether the CPU backend vectorizes a long sum whose terms unpack codes from words."""
+
+CUDA_DOUBLES_8_BIT_SUMS = _VERSION < (0, 12, 2)
+"""Whether XLA may give an 8-bit product a tile of 16 terms on CUDA.
+
+The instruction takes 32, and gets the same 16 twice, so the result is twice the product. Most of
+these versions also accumulate fp8 fast whatever the `precision`.
+"""
+
+HAS_8_BIT_WGMMA = _VERSION >= (0, 11)
+"""Whether Mosaic GPU's `wgmma` takes every pair of 8-bit operands."""
+
+
+def _mosaic() -> Any:
+    from jax.experimental.pallas import mosaic_gpu
+
+    return mosaic_gpu
+
+
+def compiler_params(**options: Any) -> Any:
+    """Lane semantics, which takes layouts as they are given and is the default only in 0.10."""
+    return _mosaic().CompilerParams(lowering_semantics=_mosaic().LoweringSemantics.Lane, **options)
+
+
+def load(ref: Any, layout: Any) -> Array:
+    """In a kernel, reads global memory into registers."""
+    index = [()] if _VERSION < (0, 11) else []
+    return _mosaic().load(ref, *index, layout=layout, optimized=False)
+
+
+def store(ref: Any, value: Array) -> None:
+    """In a kernel, writes registers to global memory."""
+    if hasattr(_mosaic(), "store"):
+        _mosaic().store(ref, value, optimized=False)
+    else:
+        ref[...] = value

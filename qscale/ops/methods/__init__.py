@@ -1,0 +1,1 @@
+"""The ways to multiply, and the one table that chooses among them."""

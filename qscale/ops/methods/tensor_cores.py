@@ -1,0 +1,75 @@
+"""Products of 8-bit levels by our own GPU kernel, which applies the factors too."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qscale.kernels.dispatch import Target, dispatch
+from qscale.ops.backend import may_use_kernel
+from qscale.ops.bilinear import Tensor
+from qscale.ops.methods import narrow
+from qscale.ops.methods.job import Job
+
+# The least work for which the kernel was faster than XLA on a Hopper GPU. See docs/gpu.md.
+_FEWEST_MULTIPLY_ADDS = 2**33
+
+
+def applies(job: Job) -> bool:
+    """Whether there may be a kernel for the job. That is settled when the program is lowered."""
+    product = job.product
+    exact = narrow.is_int8_dot(job) and narrow.fits_int32(job)
+    fast = narrow.is_fp8_dot(job) and not narrow.needs_full_fp8_sums(job)
+    batched = set(product.a.labels) & set(product.b.labels) & set(product.result.labels)
+    if not (exact or fast) or batched or job.implementation == "interpret":
+        return False
+    work = math.prod(product.result.shape) * job.length
+    return may_use_kernel(job.implementation, work, _FEWEST_MULTIPLY_ADDS)
+
+
+def _as_matrix(x: Array, tensor: Tensor, rows: list[Any], columns: list[Any]) -> Array:
+    x = lax.transpose(x, [tensor.labels.index(label) for label in rows + columns])
+    return x.reshape(math.prod(x.shape[: len(rows)]), -1)
+
+
+def _factor_along(labels: list[Any], factors: list[Array], result: Tensor) -> Array:
+    """The product of factors that vary along those axes at most, as a vector."""
+    line = [n if label in labels else 1 for n, label in zip(*result)]
+    total = jnp.ones(line, jnp.float32)
+    return math.prod((f.astype(jnp.float32) for f in factors), start=total).ravel()
+
+
+def kernel(target: Target, job: Job) -> Array | None:
+    """The job's result, or None if the kernel does not take its shapes."""
+    from qscale.kernels import matmul
+
+    product, result = job.product, job.product.result
+    sides = [(job.a.levels, product.a), (job.b.levels, product.b)]
+    if set(result.labels[:1]) & set(product.b.labels):
+        sides.reverse()
+    summed = [label for label in product.a.labels if label not in result.labels]
+    rows, columns = ([n for n in result.labels if n in tensor.labels] for _, tensor in sides)
+    left, right = _as_matrix(*sides[0], rows, summed), _as_matrix(*sides[1], columns, summed)
+    if not matmul.applies(left, right, job.out_dtype, bool(job.factors), target):
+        return None
+
+    def by_column(factor: Array) -> bool:
+        return any(n > 1 and label in columns for n, label in zip(factor.shape, result.labels))
+
+    row_scale = _factor_along(rows, [f for f in job.factors if not by_column(f)], result)
+    column_scale = _factor_along(columns, list(filter(by_column, job.factors)), result)
+    tiles = matmul.Tiles(blocks=target.gpu.multiprocessors)
+    y = matmul.scaled_matmul(left, right, row_scale, column_scale, job.out_dtype, tiles)
+    order = rows + columns
+    y = y.reshape([result.shape[result.labels.index(label)] for label in order])
+    return lax.transpose(y, [order.index(label) for label in result.labels])
+
+
+def multiply(job: Job, otherwise: Callable[[Job], Array]) -> Array:
+    """The job's result: by the kernel if, when it is lowered, that is possible and due."""
+    a, b = (dataclasses.replace(x, codes=None) for x in (job.a, job.b))  # Or they count as used.
+    job = lax.stop_gradient(dataclasses.replace(job, a=a, b=b))
+    return dispatch(otherwise, kernel, job.implementation, job)
