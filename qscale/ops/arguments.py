@@ -14,7 +14,7 @@ class Arguments(dict[Place, Any]):
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Arguments":
         """A call's arguments."""
-        return cls({**dict(enumerate(args)), **kwargs})
+        return cls([*enumerate(args), *kwargs.items()])
 
     def first(self, signature_of: Callable[..., Any], skipped: Collection[Place] = ()) -> Place:
         """The place of the first argument, in the order of a function's parameters."""

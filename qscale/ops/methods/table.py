@@ -3,6 +3,7 @@
 Every method gives the float product of the dequantized operands, to rounding.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -47,7 +48,8 @@ TABLE = (
 """A job takes the first method that applies to it on its platform."""
 
 
-class _Choice(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Choice:
     """What a platform does with a job."""
 
     sums: Callable[[Job], Array]
