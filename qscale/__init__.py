@@ -5,6 +5,7 @@ from types import ModuleType
 
 from qscale import functions, optim, unit
 from qscale.functions import relu, sign, ste_sign
+from qscale.io.files import load, save
 from qscale.layers.linen import (
     QuantConv,
     QuantConvTranspose,
@@ -15,7 +16,6 @@ from qscale.layers.linen import (
 )
 from qscale.model.calibrate import calibrate
 from qscale.model.checkpoint import checkpoint
-from qscale.model.files import load, save
 from qscale.model.pack import pack
 from qscale.model.quantize import quantize_model
 from qscale.model.report import Report, report

@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array
 
 from qscale.layers.call import Site
-from qscale.model.placement import unboxed
 from qscale.model.program import Program
 from qscale.model.rules import Path
 from qscale.model.sites import Call, Trace, by_path
@@ -22,6 +21,7 @@ from qscale.numerics.scales import Fixed, State
 from qscale.numerics.stored_scales import StepAndRange
 from qscale.ops.conv import mask_kernel
 from qscale.ops.quantize import quantize
+from qscale.ptq.placement import unboxed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
 
+from qscale.io import fit
 from qscale.layers import kinds
 from qscale.layers.state import COLLECTION, TALLY, calibrating
-from qscale.model import fit, placement
 from qscale.model.interception import FLOAT
 from qscale.model.program import Program, split_arrays
 from qscale.model.rules import Path, Rules, joined
@@ -23,6 +23,7 @@ from qscale.nnx.layers import QuantLayer
 from qscale.numerics.groups import Axes
 from qscale.numerics.qarray import QArray
 from qscale.numerics.random import text_salt
+from qscale.ptq import placement
 
 
 def _layers(model: Any) -> Iterator[tuple[Path, Any]]:

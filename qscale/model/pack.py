@@ -12,12 +12,12 @@ from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
 from qscale.layers.call import Site
-from qscale.model import placement
 from qscale.model.kernels import Kernel, encoder, find_kernels, is_concrete
 from qscale.model.program import Program, make_program, split_arrays
 from qscale.model.rules import Path, joined
 from qscale.model.sites import is_variable, observing, send_out, trace, variable_path
 from qscale.numerics.qarray import QArray
+from qscale.ptq import placement
 
 
 def _inputs(program: Program) -> list[Any]:

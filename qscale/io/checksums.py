@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qscale.model.layout import quoted
+from qscale.io.layout import quoted
 
 _TREE_KEY, _TENSORS_KEY = "qscale.tree_crc32", "qscale.tensor_crc32"
 KEYS = _TREE_KEY, _TENSORS_KEY

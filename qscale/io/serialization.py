@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from qscale.model.placement import unboxed
 from qscale.numerics import parts
 from qscale.numerics.formats import FORMATS, Format
 from qscale.numerics.groups import Groups
 from qscale.numerics.qarray import QArray
+from qscale.ptq.placement import unboxed
 
 _DESCRIPTION = "description"
 

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from qscale.model.boxes import Names, fitted, with_word_box
 from qscale.numerics.parts import PARTS
 from qscale.numerics.qarray import QArray
+from qscale.ptq.boxes import Names, fitted, with_word_box
 
 
 def _names_by_part(packed: QArray, names: Sequence[Any]) -> dict[str, Names]:

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qscale.model.boxes import with_word_box
-from qscale.model.placement import unboxed
+from qscale.io.serialization import static_fields
 from qscale.model.rules import Path
-from qscale.model.serialization import static_fields
 from qscale.numerics.formats import FORMATS
 from qscale.numerics.groups import Groups
 from qscale.numerics.parts import PARTS, WIDE_FLOATS, misfit
 from qscale.numerics.qarray import QArray
+from qscale.ptq.boxes import with_word_box
+from qscale.ptq.placement import unboxed
 
 MOST_AXES = 32
 MOST_LEVELS = 100

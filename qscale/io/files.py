@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import safetensors
 import safetensors.numpy
 
-from qscale.model import checksums, layout
-from qscale.model.layout import quoted, shortened
+from qscale.io import checksums, layout
+from qscale.io.layout import quoted, shortened
 from qscale.model.program import from_nnx
 
 VERSION = 2

@@ -1,0 +1,1 @@
+"""What a model costs, and what quantizing does to it."""

@@ -1,0 +1,1 @@
+"""After training: stored scales from data, and kernels as codes."""

@@ -1,0 +1,55 @@
+"""Users' trees of parameters: their paths, and the node that holds a function's stored scales."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from qscale.numerics.qarray import QArray
+
+Path = tuple[Any, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Calibrated:
+    """A parameter of a function, with the stored scales that `qscale.calibrate` gave it.
+
+    It is a pytree. A function from `qscale.quantize_fn` takes it in place of the parameter.
+
+    Attributes:
+        value: The parameter, which `pack` may have turned into a `QArray`.
+        scales: Each scale by its name, such as "act_range" or "weight_step".
+    """
+
+    value: Array | QArray
+    scales: dict[str, Array]
+
+
+def is_array(x: Any) -> bool:
+    """Whether `x` is an array, or the shape of one."""
+    return isinstance(x, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_packed(x: Any) -> bool:
+    """Whether `x` is a `QArray`. As `is_leaf`, it keeps each one whole."""
+    return isinstance(x, QArray)
+
+
+def plain_path(keys: Any) -> Path:
+    """JAX's path to a leaf, as plain keys."""
+    return tuple(getattr(k, "key", getattr(k, "idx", getattr(k, "name", k))) for k in keys)
+
+
+def joined(path: Path) -> str:
+    """A path as users write it."""
+    return "/".join(map(str, path))
+
+
+def from_nnx(value: Any, *names: str) -> bool:
+    """Whether `value` is of one of the named NNX classes, without importing NNX, which can fail."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, tuple(getattr(nnx, name) for name in names))
