@@ -178,22 +178,25 @@ class StoredScaleTest(parameterized.TestCase):
         )(config)
         model, x = scan(params=0, quant=0), normal(5, 4)
         fresh = model.init(KEY, x, None)
+        # Each channel is whole multiples of its step, up to 127, so only that step has no error.
+        steps = np.arange(1, 13, dtype=np.float32).reshape(3, 4) / 1000
+        fresh["params"]["dense"]["kernel"] = steps[:, None] * np.float32([[127], [-45], [8], [-1]])
         variables = qscale.calibrate(model, fresh, [(x, None)])
         (_, inputs), state = model.apply(variables, 2 * x, None, mutable="quant")
         before, dense = variables["quant"]["dense"]["act_range"], variables["params"]["dense"]
-        assert_close(dense["weight_step"], 2 * np.abs(dense["kernel"]).mean(1) / 127**0.5)
+        assert_close(dense["weight_step"], steps)
         after = 0.75 * before + 0.25 * np.abs(inputs).max((1, 2))
         assert_close(state, {"quant": {"dense": {"act_range": after}}})
         with self.assertRaisesRegex(ValueError, "variable_axes"):
             qscale.calibrate(scan(params=0), fresh, [(x, None)])
 
     def test_lsq_counts_an_activations_features_in_one_example(self):
-        layer, x = (
-            QuantDense(3, config={"act": Quantizer("int4", scale=qscale.Lsq())}),
-            normal(10, 6),
-        )
-        params = self.calibrated(layer, x[:2], x[2:])["params"]
-        assert_close(params["act_step"], 2 * np.abs(x).mean() / 7**0.5)
+        layer = QuantDense(3, config={"act": Quantizer("int4", scale=qscale.Lsq())})
+        # The batches have no error at steps of 0.5 and 0.25, which pool by their numbers of rows.
+        levels = np.resize(np.arange(7, -8, -1, dtype=np.float32), (10, 6))
+        params = self.calibrated(layer, 0.5 * levels[:2], 0.25 * levels[2:])["params"]
+        assert_close(params["act_step"], (2 * 0.5 + 8 * 0.25) / 10)
+        x = normal(10, 6)
         grads = value_and_grads(lambda p: layer.apply({"params": p}, x), params)[1][0]
         v, g = x / params["act_step"], normal(10, 3, seed=9) @ params["kernel"].T
         slope = np.rint(np.clip(v, -8, 7)) - v * ((v > -8) & (v < 7))

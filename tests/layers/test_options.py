@@ -44,18 +44,19 @@ def dense(shape, **options):
     return Case("Dense", shape, {"features": 15, **options}, -1, 0, rows=range(len(shape) - 1))
 
 
-def conv(shape=(3, 7, 6, 4), kernel=(3, 2), layer="Conv", **options):
+def conv(shape=(3, 7, 6, 4), kernel=(3, 2), layer="Conv", by_position=False, **options):
+    """By default, "SAME" pads each axis of this window on the right, so all of them look ahead."""
     rank = len(kernel)
     weight = (*range(rank), rank + options.get("transpose_kernel", 0))
     options = {"features": 6, "kernel_size": kernel, **options}
-    if rank == 1 or "mask" in options:
+    if by_position:
         return Case(layer, shape, options, -1, weight, rows=None)
     rows = range(len(shape) - rank - 1)
     return Case(layer, shape, options, tuple(range(-rank - 1, 0)), weight, rows=rows)
 
 
 def transposed(*args, **options):
-    return conv(*args, layer="ConvTranspose", **options)
+    return conv(*args, layer="ConvTranspose", by_position=True, **options)
 
 
 MASK = (normal(3, 2, 4, 6) > 0).astype("f")
@@ -70,31 +71,36 @@ CASES = {
     "dense_partitioned": dense((5, 32), kernel_init=BOXED),
     "conv": conv(),
     "conv_no_bias": conv(use_bias=False, precision="highest"),
-    "conv_1d": conv((3, 9, 4), (3,), strides=2),
+    "conv_1d": conv((3, 9, 4), (3,), strides=2, by_position=True),
     "conv_3d": conv((2, 4, 5, 3, 2), (2, 3, 2)),
     "conv_no_batch": conv((7, 6, 4)),
     "conv_batch_axes": conv((2, 3, 7, 6, 4)),
-    "conv_valid": conv(padding="VALID", strides=(2, 1)),
-    "conv_same_lower": conv(padding="SAME_LOWER"),
-    "conv_explicit": conv(padding=[(2, 0), 1]),
-    "conv_cropped": conv(padding=[(-1, 2), (0, -1)]),
-    "conv_circular": conv(padding="CIRCULAR"),
-    "conv_reflect": conv(padding="REFLECT", kernel_dilation=2),
-    "conv_causal": conv((3, 9, 4), (3,), padding="CAUSAL", kernel_dilation=2),
-    "conv_input_dilation": conv(input_dilation=(2, 3), padding=1),
+    "conv_valid": conv(padding="VALID", strides=(2, 1), by_position=True),
+    # The window of 2 is padded by (1, 0), and by (0, 1) under "SAME".
+    "conv_same_lower": conv(padding="SAME_LOWER", by_position=True),
+    "conv_same_lower_odd": conv(kernel=(3, 3), padding="SAME_LOWER"),
+    "conv_pointwise": conv(kernel=(1, 1), by_position=True),
+    "conv_explicit": conv(padding=[(2, 0), 1], by_position=True),
+    "conv_explicit_ahead": conv(padding=[1, (0, 1)]),
+    "conv_cropped": conv(padding=[(-1, 2), (0, -1)], by_position=True),
+    # Flax pads these two beforehand, and leaves the convolution itself no padding.
+    "conv_circular": conv(padding="CIRCULAR", by_position=True),
+    "conv_reflect": conv(padding="REFLECT", kernel_dilation=2, by_position=True),
+    "conv_causal": conv((3, 9, 4), (3,), padding="CAUSAL", kernel_dilation=2, by_position=True),
+    "conv_input_dilation": conv(input_dilation=(2, 3), padding=1, by_position=True),
     "conv_kernel_dilation": conv(kernel_dilation=(2, 3)),
     "conv_groups": conv(feature_group_count=2),
     "conv_depthwise": conv(features=8, feature_group_count=4),
-    "conv_mask": conv(mask=MASK),
-    "conv_weighted_mask": conv(mask=MASK * normal(3, 2, 4, 6, seed=1)),
+    "conv_mask": conv(mask=MASK, by_position=True),
+    "conv_weighted_mask": conv(mask=MASK * normal(3, 2, 4, 6, seed=1), by_position=True),
     "conv_bfloat16": conv(dtype=jnp.bfloat16),
     "conv_float16": conv(dtype=jnp.float16, param_dtype=jnp.float16),
     "conv_partitioned": conv(kernel_init=BOXED),
     "transposed": transposed((2, 5, 4, 3), features=5, strides=(2, 3)),
     "transposed_kernel": transposed(transpose_kernel=True, padding="VALID", strides=(2, 2)),
     "transposed_circular": transposed((2, 2, 5, 4, 3), padding="CIRCULAR", strides=(2, 1)),
-    "transposed_1d": transposed((9, 4), (3,), kernel_dilation=(2,)),
-    "transposed_mask": transposed(mask=MASK),
+    "transposed_1d": transposed((9, 4), (3,), strides=(2,), kernel_dilation=(2,)),
+    "transposed_mask": transposed(mask=MASK, strides=(1, 2)),
     "general": Case(
         "DenseGeneral",
         (4, 3, 5, 6),

@@ -62,8 +62,9 @@ class ReportTest(parameterized.TestCase):
 
     @parameterized.named_parameters(
         ("conv", nn.Conv(2, (3, 3)), (2, 4, 4, 3), (1, 2, 3)),
+        ("conv_valid", nn.Conv(2, (3, 3), padding="VALID"), (2, 4, 4, 3), 3),
         ("conv_1d", nn.Conv(2, (3,)), (2, 4, 3), 2),
-        ("transposed", nn.ConvTranspose(2, (3, 3), transpose_kernel=True), (4, 4, 3), (0, 1, 2)),
+        ("transposed", nn.ConvTranspose(2, (3, 3), (2, 2), transpose_kernel=True), (4, 4, 3), 2),
         ("general", nn.DenseGeneral(2, (0, 2)), (3, 4, 5), (0, 2)),
         ("einsum", nn.Einsum((4, 2), "abc,bd->acd"), (3, 4, 5), 1),
     )

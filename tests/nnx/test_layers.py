@@ -121,7 +121,11 @@ class StateTest(parameterized.TestCase):
     def test_a_learned_scale_is_a_parameter_with_a_gradient(self):
         config = {"weight": Quantizer("int4", scale=qscale.Lsq())}
         layer = qscale.nnx.QuantLinear(8, 4, config=config, rngs=nnx.Rngs(0))
+        # Each channel is whole multiples of its step, up to 7, so only that step has no error.
+        steps = jnp.array([0.01, 0.02, 0.05, 0.1])
+        random, layer.kernel[...] = layer.kernel[...], jnp.arange(7.0, -8, -2)[:, None] * steps
         qscale.calibrate(layer, [X])
-        assert_close(layer.weight_step[...], 2 * np.abs(layer.kernel[...]).mean(0) / 7**0.5)
+        assert_close(layer.weight_step[...], steps)
+        layer.kernel[...] = random
         gradients = nnx.jit(nnx.grad(lambda layer: layer(X).sum()))(layer)
         self.assertTrue(np.all(gradients["weight_step"][...] != 0))
