@@ -151,8 +151,7 @@ def store_scale(scale: Scale, groups: Groups, request: Request) -> Scale:
     if step is not None:
         step = jnp.broadcast_to(step, groups.scale_shape).astype(request.quantizer.rule.step_dtype)
     if zero_point is not None:
-        dtype = f"{'int' if format.low < 0 else 'uint'}{8 if format.bits <= 8 else 16}"
-        zero_point = jnp.broadcast_to(zero_point, groups.scale_shape).astype(dtype)
+        zero_point = jnp.broadcast_to(zero_point, groups.scale_shape).astype(format.code_dtype)
     return Scale(step, zero_point, scale.tensor)
 
 

@@ -85,6 +85,11 @@ class Format(abc.ABC):
         """Whether a code can be NaN. If not, the scale must carry it."""
         return self.native is not None and jnp.issubdtype(self.native, jnp.floating)
 
+    @property
+    def code_dtype(self) -> Any:
+        """The dtype of an unpacked code, and of a zero point."""
+        return self.level_dtype(shifted=False)
+
     def level_dtype(self, shifted: bool) -> Any:
         """The narrowest dtype that holds every level, less a zero point if `shifted`."""
         return self.native or jnp.float32
@@ -119,6 +124,11 @@ class Integer(Format):
     @property
     def native(self) -> Any:
         return jnp.dtype(self.name) if self.bits in (8, 16) else None
+
+    @property
+    def code_dtype(self) -> Any:
+        kind = "int" if self.signed else "uint"
+        return jnp.dtype(f"{kind}{8 if self.bits <= 8 else 16}")
 
     def level_dtype(self, shifted: bool) -> Any:
         largest = 2**self.bits - 1 if shifted else self.high

@@ -73,6 +73,10 @@ class Groups:
         kept = [n for a, n in enumerate(self.shape) if a not in self.axes]
         return (*kept[: self.position], length, *kept[self.position :])
 
+    def shape_with_rows(self, size: int) -> tuple[int, ...]:
+        """The array's shape, with `size` on each axis that rows run along."""
+        return tuple(size if a in self.axes else n for a, n in enumerate(self.shape))
+
     @property
     def scale_shape(self) -> tuple[int, ...]:
         """A shape that broadcasts against the array; with blocks, the flat view's."""

@@ -11,6 +11,7 @@ from qscale.numerics.groups import Groups
 
 PARTS = ("codes", "scale", "zero_point", "tensor_scale")
 WIDE_FLOATS = ("float32", "bfloat16", "float16", "float64")
+SCALE_DTYPES = (*WIDE_FLOATS, "float8_e4m3fn", "float8_e8m0fnu")
 HOW_TO_CAST = (
     "To cast packed variables, call each QArray's own astype: jax.tree.map(lambda x: "
     "x.astype(dtype), variables, is_leaf=lambda x: isinstance(x, qscale.QArray))."
@@ -40,11 +41,10 @@ def code_shape(format: Format, groups: Groups, word: Any) -> tuple[int, ...]:
 
 
 def _expected(format: Format, groups: Groups, word: Any) -> dict[str, _Expected]:
-    zero_point = f"{'int' if format.low < 0 else 'uint'}{8 if format.bits <= 8 else 16}"
     return {
         "codes": _Expected(code_shape(format, groups, word), code_dtypes(format)),
-        "scale": _Expected(groups.scale_shape, (*WIDE_FLOATS, "float8_e4m3fn", "float8_e8m0fnu")),
-        "zero_point": _Expected(groups.scale_shape, (zero_point,)),
+        "scale": _Expected(groups.scale_shape, SCALE_DTYPES),
+        "zero_point": _Expected(groups.scale_shape, (jnp.dtype(format.code_dtype).name,)),
         "tensor_scale": _Expected((), WIDE_FLOATS),
     }
 

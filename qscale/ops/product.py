@@ -278,8 +278,7 @@ def product(
     config = as_config(config)
     backend.check_implementation(implementation)
     if isinstance(rhs, QArray):
-        if rhs.stack_shape:
-            raise ValueError(f"{rhs} is a stack of {rhs.stack_shape}: scan or vmap over it.")
+        rhs = rhs.unboxed().unstacked()
     elif config.empty and factors == UNSCALED:
         return op(lhs, rhs)  # type: ignore[arg-type]
     else:

@@ -1,15 +1,16 @@
-"""`quantize` and `fake_quantize`."""
+"""`quantize`, `fake_quantize` and `dequantize`."""
 
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from qscale.numerics import encoding
+from qscale.numerics import encoding, imitation
 from qscale.numerics.encoding import Request
 from qscale.numerics.groups import canonical_axes
 from qscale.numerics.qarray import Coded, QArray
@@ -152,6 +153,45 @@ def fake_quantize(
     x = as_float(x)
     request = _request(x, quantizer, axis)
     return fake_quantize_operand(x, state, key, request, implementation, "The quantizer")
+
+
+def dequantize(tree: Any) -> Any:
+    """Turns every `QArray` in a pytree into floats.
+
+    Args:
+        tree: A `QArray`, or a pytree such as packed variables. Flax boxes on the parts of a
+            `QArray` are dropped, since they name the axes of its codes.
+
+    Returns:
+        The same tree, with an array of its own shape and dtype in place of each `QArray`.
+    """
+
+    def is_packed(node: Any) -> bool:
+        return isinstance(node, QArray)
+
+    return jax.tree.map(lambda x: x.dequantize() if is_packed(x) else x, tree, is_leaf=is_packed)
+
+
+def quantize_like(x: ArrayLike, q: QArray, axes: int | Sequence[int]) -> QArray:
+    """Quantizes new rows as those of `q` were, so that they can be written into it.
+
+    Args:
+        x: Real values, of any shape. No gradient flows to them.
+        q: An array with a scale for each row or block, or with no scale.
+        axes: The axes of `x` that its rows run along.
+
+    Returns:
+        A `QArray` with the shape of `x`, and the format, granularity and dtypes of `q`.
+    """
+    if q.tensor_scale is not None or (q.groups.granularity == "tensor" and q.scale is not None):
+        raise ValueError(
+            f"{q} has one scale for the whole tensor, but writes need a scale for each row. "
+            "Quantize it with granularity='axis' or in blocks, in any format but 'nvfp4'."
+        )
+    x = lax.stop_gradient(as_float(x))
+    axes = canonical_axes(axes, x.ndim)
+    x = in_whole_parts(x, axes, math.lcm(q.groups.block or 1, 1 if q.format.native else 32))
+    return imitation.encode_like(x, q.unboxed(), axes)
 
 
 @functools.partial(jax.jit, static_argnums=1)

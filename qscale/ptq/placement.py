@@ -18,7 +18,7 @@ from qscale.ptq.boxes import Names, fitted, with_word_box
 def _names_by_part(packed: QArray, names: Sequence[Any]) -> dict[str, Names]:
     """The name of each axis of each leaf, given those of the kernel's axes, stacked ones first."""
     groups, depth = packed.groups, len(packed.stack_shape)
-    names = (*names, *[None] * (depth + packed.ndim - len(names)))
+    names = (*names, *[None] * (packed.ndim - len(names)))
     stack, own = names[:depth], names[depth:]
     kept = [name for axis, name in enumerate(own) if axis not in groups.axes]
     merged = next((own[axis] for axis in groups.axes if own[axis] is not None), None)

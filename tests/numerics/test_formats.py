@@ -172,10 +172,10 @@ class EdgeTest(parameterized.TestCase):
         with self.assertRaisesRegex(TypeError, "cast to bfloat16"):
             jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), packed).dequantize()
 
-    def test_a_stack_of_packed_arrays_keeps_one_arrays_shape(self):
+    def test_a_stack_of_packed_arrays_has_the_stacks_shape(self):
         x = normal(3, 40, 5)
         packed = jax.vmap(lambda x: qscale.quantize(x, "int4", axis=0))(x)
-        self.assertEqual((packed.shape, packed.stack_shape), ((40, 5), (3,)))
+        self.assertEqual((packed.shape, packed.stack_shape), ((3, 40, 5), (3,)))
         reference.assert_close(packed.dequantize(), reference.fake_quantize(x, "int4", 1))
 
 
