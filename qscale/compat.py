@@ -56,3 +56,28 @@ def store(ref: Any, value: Array) -> None:
         _mosaic().store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+_HIJAX_CALLS = {
+    "RematTraced": "remat2",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "Scan3": "scan",
+}
+
+
+def call_of(equation: Any) -> tuple[str, dict[str, Any]]:
+    """An equation's primitive and parameters, as they are without flags such as `jax_remat3`."""
+    name, params = equation.primitive.name, equation.params
+    if name != "call_hi_primitive":
+        return name, params
+    kind, params = type(params["_prim"]).__name__, params["_prim"].params
+    if "traced" in params:
+        params = {"call_jaxpr": params["traced"].jaxpr, "num_consts": 0}
+    defaults = {"prevent_cse": True, "reverse": False, "unroll": 1}
+    return _HIJAX_CALLS.get(kind, kind), defaults | params
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr and its constants. `ClosedJaxpr` and `Jaxpr` are one class from 0.12 on."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
