@@ -16,12 +16,12 @@ class RowIndex(NamedTuple):
     """An index that picks whole rows.
 
     Attributes:
-        index: The same choice, for a part that is seen row by row (see `rows`).
+        for_parts: The same choice, for a part that is seen row by row (see `rows`).
         shape: The shape of the array that it gives.
         axes: The axes of that array that rows run along.
     """
 
-    index: tuple[Index, ...]
+    for_parts: tuple[Index, ...]
     shape: tuple[int, ...]
     axes: Axes
 

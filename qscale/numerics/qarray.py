@@ -336,7 +336,7 @@ class QArray:
             return whole._elements(index)
         rows = whole.rows()
         moving = ["codes"] if groups.granularity == "tensor" else list(rows)
-        rows |= {name: jnp.asarray(rows[name])[picked.index] for name in moving}
+        rows |= {name: jnp.asarray(rows[name])[picked.for_parts] for name in moving}
         return whole.with_rows(rows, picked.shape, picked.axes)
 
     def _elements(self, index: indexing.Index) -> "QArray":

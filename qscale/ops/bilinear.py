@@ -17,6 +17,9 @@ Shape = tuple[int, ...]
 Labels = tuple[Hashable, ...]
 Target = Literal["out", "lhs", "rhs"]
 
+EXPERT = "expert"
+"""The label of a kernel's axis of experts. Each row picks one, so no product sums over it."""
+
 
 class Tensor(NamedTuple):
     """An operand or the result. As in an einsum, axes that share an index share a label."""
@@ -26,7 +29,8 @@ class Tensor(NamedTuple):
 
     def axes_missing_from(self, other: "Tensor") -> Axes:
         """The axes that a product contracts on its way to `other`."""
-        return tuple(a for a, label in enumerate(self.labels) if label not in other.labels)
+        kept = (*other.labels, EXPERT)
+        return tuple(a for a, label in enumerate(self.labels) if label not in kept)
 
     def carry(self, factor: Array, to: "Tensor") -> Array | None:
         """`factor`, which broadcasts against this tensor, laid along the axes of `to`.
@@ -67,6 +71,17 @@ class Bilinear(abc.ABC):
     def abstractly(self) -> "Bilinear":
         """The same function, free of anything that ties it to a mesh."""
         return self
+
+    def given(self, group_sizes: Array | None) -> "Bilinear":
+        """The function for these numbers of rows for each expert, if it has experts.
+
+        They are traced, so they travel beside the function and join it only to multiply.
+        """
+        return self
+
+    def carry(self, factor: Array, tensor: Tensor, to: Tensor) -> Array | None:
+        """`factor`, which broadcasts against `tensor`, laid along `to`, or None if it cannot be."""
+        return tensor.carry(factor, to)
 
 
 @dataclasses.dataclass(frozen=True)

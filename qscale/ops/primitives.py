@@ -8,7 +8,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qscale.numerics.groups import Axes
-from qscale.ops.bilinear import Bilinear, Labels, Shape, Tensor
+from qscale.ops.bilinear import EXPERT, Bilinear, Labels, Shape, Tensor
+from qscale.ops.sharding import explicit_mesh, vary_like
+
+DotNumbers = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
+"""The contracted axes of both operands, then their batch axes."""
+
+
+def dot_numbers(numbers: lax.DotDimensionNumbers) -> DotNumbers:
+    """`lax.dot_general`'s dimension numbers, in a form that can be hashed."""
+
+    def as_axes(pair: Any) -> tuple[Axes, Axes]:
+        lhs, rhs = pair
+        return tuple(map(int, lhs)), tuple(map(int, rhs))
+
+    summed, batch = numbers
+    return as_axes(summed), as_axes(batch)
 
 
 def resolve_precision(precision: Any) -> Any:
@@ -50,7 +65,7 @@ class _JaxOp(Bilinear):
 class Dot(_JaxOp):
     """`lax.dot_general`."""
 
-    dimension_numbers: tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
+    dimension_numbers: DotNumbers
 
     def __call__(self, lhs: Array, rhs: Array, out_dtype: Any = None) -> Array:
         return lax.dot_general(lhs, rhs, self.dimension_numbers, **self.options(out_dtype))
@@ -62,6 +77,95 @@ class Dot(_JaxOp):
         right = tuple(shared.get(a, len(lhs) + a) for a in range(len(rhs)))
         free = (label for label in left + right if label not in shared.values())
         return left, right, (*lhs_batch, *free)
+
+
+@dataclasses.dataclass(frozen=True)
+class RaggedDot(_JaxOp):
+    """`lax.ragged_dot_general`, where each run of the activation's rows has its own kernel.
+
+    Attributes:
+        dimension_numbers: The contracted and batch axes.
+        ragged_axis: The activation's axis of rows.
+        expert_axis: The kernel's axis of experts.
+        group_sizes: [outer axes..., experts] or [experts]. Only `given` sets them.
+    """
+
+    dimension_numbers: DotNumbers
+    ragged_axis: int
+    expert_axis: int
+    group_sizes: Any = dataclasses.field(default=None, repr=False)
+
+    def given(self, group_sizes: Array | None) -> "RaggedDot":
+        return dataclasses.replace(self, group_sizes=group_sizes)
+
+    def __call__(self, lhs: Array, rhs: Array, out_dtype: Any = None) -> Array:
+        numbers = lax.RaggedDotDimensionNumbers(
+            self.dimension_numbers, [self.ragged_axis], [self.expert_axis]
+        )
+        operands = vary_like((lhs, rhs, self.group_sizes))
+        options = self.options(out_dtype)
+        if self.out_sharding is None and (mesh := explicit_mesh(operands)):
+            options["out_sharding"] = jax.NamedSharding(mesh, jax.P())  # JAX infers none.
+        return lax.ragged_dot_general(*operands, numbers, **options)
+
+    def labels(self, lhs: Shape, rhs: Shape) -> tuple[Labels, Labels, Labels]:
+        left, right, out = Dot(self.dimension_numbers).labels(lhs, rhs)
+        expert = right[self.expert_axis]
+        right = tuple(EXPERT if label == expert else label for label in right)
+        return left, right, tuple(label for label in out if label != expert)
+
+    def expert_of_rows(self, tensor: Tensor) -> Array:
+        """Each row's expert, laid along the activation or the result.
+
+        A row past the last group has the number of experts.
+        """
+        (summed, _), (batch, _) = self.dimension_numbers
+        # The activation's axes are their own labels.
+        outer = [*batch, *(a for a in range(self.ragged_axis) if a not in summed + batch)]
+        labels = (*(outer if self.group_sizes.ndim > 1 else ()), self.ragged_axis)
+        ends = jnp.cumsum(self.group_sizes, -1, jnp.int32)[..., None]
+        count = tensor.shape[tensor.labels.index(self.ragged_axis)]
+        rows = lax.broadcasted_iota(jnp.int32, (*ends.shape[:-1], count), ends.ndim - 1)
+        experts = (rows >= ends).sum(-2, jnp.int32)
+        laid = Tensor(experts.shape, labels).carry(experts, tensor)
+        assert laid is not None
+        return laid
+
+    def carry(self, factor: Array, tensor: Tensor, to: Tensor) -> Array | None:
+        if EXPERT not in tensor.labels or EXPERT in to.labels:
+            return tensor.carry(factor, to)
+        count = tensor.shape[self.expert_axis]
+        by_expert = tensor.carry(factor, Tensor((count, *to.shape), (EXPERT, *to.labels)))
+        if by_expert is None or count == 0:
+            return None
+        if len(by_expert) == 1:
+            return by_expert[0]
+        return jnp.take_along_axis(by_expert, self.expert_of_rows(to)[None], 0, mode="clip")[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Swapped(Bilinear):
+    """`op` with its operands exchanged, for a kernel that is its left one. The result is `op`'s."""
+
+    op: Bilinear
+
+    def __post_init__(self) -> None:
+        precision = self.op.precision
+        is_pair = type(precision) is tuple  # A `lax.DotAlgorithm` is a named tuple.
+        object.__setattr__(self, "precision", precision[::-1] if is_pair else precision)
+
+    def __call__(self, lhs: Array, rhs: Array, out_dtype: Any = None) -> Array:
+        return self.op(rhs, lhs, out_dtype)
+
+    def labels(self, lhs: Shape, rhs: Shape) -> tuple[Labels, Labels, Labels]:
+        right, left, out = self.op.labels(rhs, lhs)
+        return left, right, out
+
+    def feature_axes(self, tensor: Tensor, contracted: Axes) -> Axes:
+        return self.op.feature_axes(tensor, contracted)
+
+    def abstractly(self) -> Bilinear:
+        return Swapped(self.op.abstractly())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,6 +70,11 @@ class _Plan:
     dtype: Any
     out_dtype: Any
 
+    def given(self, group_sizes: Array | None) -> "_Plan":
+        """The plan, with the sizes that a ragged product needs in order to multiply."""
+        forward = dataclasses.replace(self.forward, op=self.forward.op.given(group_sizes))
+        return dataclasses.replace(self, forward=forward)
+
     def multiply(self, target: Target, a: Operand, b: Operand) -> Array:
         """The product that gives `target`, times its factor."""
         dtypes = self.dtype, self.out_dtype if target == "out" else self.dtype
@@ -82,6 +87,13 @@ class _Side(NamedTuple):
 
     coded: Coded | None  # None: the carrier is the value.
     original: Array | None  # What `act_bwd` or `weight_bwd` quantizes.
+
+
+class _Pattern(NamedTuple):
+    """Which elements of the kernel meet the activation, where only the running program knows."""
+
+    mask: Array | None
+    group_sizes: Array | None
 
 
 def _apply_function(function: Any, x: Array, name: str) -> Array:
@@ -115,10 +127,16 @@ def _masked(operand: Operand, mask: Array | None) -> Operand:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _multiply(
-    plan: _Plan, lhs: Array, rhs: Array | None, sides: tuple[_Side, _Side], mask: Any, key: Any
+    plan: _Plan,
+    lhs: Array,
+    rhs: Array | None,
+    sides: tuple[_Side, _Side],
+    pattern: _Pattern,
+    key: Any,
 ) -> Array:
-    a, b = sides[0].coded or lhs, _masked(sides[1].coded or rhs, mask)  # type: ignore[arg-type]
-    return plan.multiply("out", a, b)
+    a = sides[0].coded or lhs
+    b = _masked(sides[1].coded or rhs, pattern.mask)  # type: ignore[arg-type]
+    return plan.given(pattern.group_sizes).multiply("out", a, b)
 
 
 _first_order_only = functools.partial(
@@ -142,15 +160,20 @@ def _save(target: Target, carrier: Any, side: _Side, key: Any, plan: _Plan) -> Q
 
 
 def _multiply_forward(
-    plan: _Plan, lhs: Array, rhs: Array | None, sides: tuple[_Side, _Side], mask: Any, key: Any
+    plan: _Plan,
+    lhs: Array,
+    rhs: Array | None,
+    sides: tuple[_Side, _Side],
+    pattern: _Pattern,
+    key: Any,
 ) -> tuple[Array, Any]:
     saved = {"lhs": _save("lhs", rhs, sides[1], key, plan)}
     if rhs is not None:
         saved["rhs"] = _save("rhs", lhs, sides[0], key, plan)
-    out = _multiply.fun(plan, lhs, rhs, sides, mask, key)
+    out = _multiply.fun(plan, lhs, rhs, sides, pattern, key)
     if jax.tree.leaves(sides):
         out, saved = _first_order_only((out, saved), (lhs, rhs))
-    return out, (saved, mask, key)
+    return out, (saved, pattern, key)
 
 
 def _quantize_cotangent(
@@ -182,7 +205,8 @@ def _quantize_cotangent(
 
 
 def _multiply_backward(plan: _Plan, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
-    saved, mask, key = residuals
+    saved, (mask, group_sizes), key = residuals
+    plan = plan.given(group_sizes)
     if any(isinstance(operand, QArray | Coded) for operand in saved.values()):
         saved, cotangent = fence.after(saved, cotangent)
     operands, folds = {}, {}
@@ -205,10 +229,10 @@ _multiply.defvjp(_multiply_forward, _multiply_backward)
 
 
 def _quantize_and_multiply(
-    plan: _Plan, lhs: Array, rhs: Array | QArray, mask: Any, scales: Scales, key: Any
+    plan: _Plan, lhs: Array, rhs: Array | QArray, pattern: _Pattern, scales: Scales, key: Any
 ) -> Array:
     config, forward = plan.config, plan.forward
-    lhs, rhs, scales = vary_like((lhs, rhs, scales), mask, key)
+    lhs, rhs, scales = vary_like((lhs, rhs, scales), pattern, key)
     axes = forward.op.row_axes(forward.lhs, forward.out)
     left, coded = _apply_role("act", lhs, forward.lhs, axes, scales.get("act"), key, plan)
     left_side = _Side(coded, None if config.act_bwd is None else lax.stop_gradient(lhs))
@@ -223,7 +247,7 @@ def _quantize_and_multiply(
             "weight", rhs, forward.rhs, axes, scales.get("weight"), key, plan
         )
     right_side = _Side(coded, None if config.weight_bwd is None else lax.stop_gradient(rhs))
-    return _multiply(plan, left, right, (left_side, right_side), mask, key)
+    return _multiply(plan, left, right, (left_side, right_side), pattern, key)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -234,20 +258,25 @@ def _product(
     factors: Factors,
     lhs: Array,
     rhs: Array | QArray,
-    mask: Array | None,
+    pattern: _Pattern,
     scales: Scales,
     key: Array | None,
 ) -> Array:
     dtype = product_dtype(lhs.dtype, rhs)
     lhs, rhs = lhs.astype(dtype), rhs if isinstance(rhs, QArray) else rhs.astype(dtype)
     shapes, free = (lhs.shape, rhs.shape), op.abstractly()
-    out = jax.eval_shape(free, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+    operands = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+    out = jax.eval_shape(free.given(pattern.group_sizes), *operands)
     plan = _Plan(
         Pass.forward(free, *shapes, out.shape), config, implementation, factors, dtype, out.dtype
     )
-    like = lambda: op(lhs, rhs.dequantize().astype(dtype) if isinstance(rhs, QArray) else rhs)
+
+    def like() -> Array:
+        kernel = rhs.dequantize().astype(dtype) if isinstance(rhs, QArray) else rhs
+        return op.given(pattern.group_sizes)(*lax.stop_gradient((lhs, kernel)))
+
     run = functools.partial(_quantize_and_multiply, plan)
-    return on_auto_axes(run, like, lhs, rhs, mask, scales, key)
+    return on_auto_axes(run, like, lhs, rhs, pattern, scales, key)
 
 
 def product(
@@ -261,6 +290,7 @@ def product(
     scales: Scales | None = None,
     factors: Factors = UNSCALED,
     mask: Array | None = None,
+    group_sizes: Array | None = None,
 ) -> Array:
     """`op(lhs, rhs)`, with the operands of all three products quantized as `config` says.
 
@@ -274,14 +304,15 @@ def product(
         scales: The states of stored scales, under "act" and "weight".
         factors: Unit scaling's constants.
         mask: Booleans, false where the kernel is zero whatever its codes say.
+        group_sizes: For a ragged `op`, the number of rows that go to each expert.
     """
     config = as_config(config)
     backend.check_implementation(implementation)
     if isinstance(rhs, QArray):
         rhs = rhs.unboxed().unstacked()
     elif config.empty and factors == UNSCALED:
-        return op(lhs, rhs)  # type: ignore[arg-type]
+        return op.given(group_sizes)(lhs, rhs)  # type: ignore[arg-type]
     else:
         rhs = as_float(rhs)
-    scales = dict(scales or {})
-    return _product(op, config, implementation, factors, as_float(lhs), rhs, mask, scales, key)
+    scales, pattern = dict(scales or {}), _Pattern(mask, group_sizes)
+    return _product(op, config, implementation, factors, as_float(lhs), rhs, pattern, scales, key)

@@ -45,6 +45,6 @@ def fold(product: Pass, operand: Coded | Array | None, role: Role) -> Array | No
     if not (isinstance(role, Quantizer) and role.rule.measured and isinstance(operand, Coded)):
         return None
     step = operand.step
-    if step is None or product.b.carry(step, product.result) is not None:
+    if step is None or product.op.carry(step, product.b, product.result) is not None:
         return None
-    return product.b.carry(step, product.out)
+    return product.op.carry(step, product.b, product.out)

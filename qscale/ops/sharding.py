@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax import Array, lax
-from jax.sharding import AxisType
+from jax.sharding import AbstractMesh, AxisType
 
 T = TypeVar("T")
 
@@ -35,6 +35,11 @@ def _meshes(values: Any) -> list[Any]:
     return [*own, jax.sharding.get_abstract_mesh()]
 
 
+def explicit_mesh(*values: Any) -> AbstractMesh | None:
+    """The mesh with explicit axes that these arrays are on, or that is set, if there is one."""
+    return next((mesh for mesh in _meshes(values) if mesh.explicit_axes), None)
+
+
 def is_partitioned(*values: Any) -> bool:
     """Whether XLA may be splitting any of these arrays over devices."""
     return any(
@@ -61,7 +66,7 @@ def on_auto_axes(function: Callable[..., T], like: Callable[[], Any], *args: Any
     Packing reshapes arrays in ways that explicit sharding refuses to follow. The result is
     sharded as `like()` would be, which is traced only on such a mesh.
     """
-    mesh = next((mesh for mesh in _meshes(args) if mesh.explicit_axes), None)
+    mesh = explicit_mesh(args)
     if mesh is None:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):

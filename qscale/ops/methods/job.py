@@ -123,7 +123,7 @@ def make_job(
     operands, factors = [], []
     for x, tensor in ((a, product.a), (b, product.b)):
         step = x.step if isinstance(x, Coded) else None
-        outer = None if step is None else tensor.carry(step, product.result)
+        outer = None if step is None else product.op.carry(step, tensor, product.result)
         if isinstance(x, Coded) and outer is not None:
             x = x.unscaled()
             factors.append(outer)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jax import Array, lax
 
-from qscale.ops.methods import floats, narrow, streaming, tensor_cores, xnor
+from qscale.ops.methods import experts, floats, narrow, streaming, tensor_cores, xnor
 from qscale.ops.methods.job import Job
 
 CPU, CUDA, TPU, OTHER = "cpu", "cuda", "tpu", "default"
@@ -36,12 +36,15 @@ TABLE = (
     Method((CPU,), xnor.applies, xnor.multiply),
     Method((CPU,), streaming.applies, streaming.multiply),
     Method((CPU,), narrow.is_fast_int8_dot_on_cpu, narrow.int8_dot),
+    Method((CPU,), experts.is_fast_on_cpu, experts.multiply),
     Method((CPU,), floats.sums_over_batch_axes, floats.over_flat_rows),
     Method((CUDA,), tensor_cores.applies, None),
     Method((CUDA,), narrow.is_unsafe_on_cuda, narrow.widened_dot),
     Method((CUDA,), narrow.needs_full_fp8_sums, narrow.full_fp8_dot),
     Method((CUDA, TPU, OTHER), narrow.is_int8_dot, narrow.int8_dot),
     Method((CUDA, TPU, OTHER), narrow.is_fp8_dot, narrow.fp8_dot),
+    Method((CUDA,), experts.is_safe_on_cuda, experts.multiply),
+    Method((TPU, OTHER), experts.applies, experts.multiply),
     Method((TPU,), narrow.is_8_bit_convolution, narrow.convolution),
     Method(PLATFORMS, lambda job: True, floats.multiply),
 )
