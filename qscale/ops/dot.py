@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from qscale.numerics.qarray import QArray
 from qscale.ops.config import ConfigLike
-from qscale.ops.primitives import Dot, Einsum, resolve_precision
+from qscale.ops.primitives import Dot, DotNumbers, Einsum, dot_numbers, resolve_precision
 from qscale.ops.product import UNSCALED, Factors, Scales, product
 
 
@@ -43,15 +43,36 @@ def dot_general(
         scales: For stored scales, `{"act": state, "weight": state}`. See `initial_state`.
         factors: The constants of unit scaling, which `qscale.unit` sets.
     """
-    summed, batch = (tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
     op = Dot(
-        (summed, batch),  # type: ignore[arg-type]
+        dot_numbers(dimension_numbers),
         precision=resolve_precision(precision),
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
     options: dict[str, Any] = dict(key=key, implementation=implementation, scales=scales)
     return product(op, lhs, rhs, config=config, factors=factors, **options)
+
+
+def swapped(
+    numbers: lax.DotDimensionNumbers, lhs_ndim: int, rhs_ndim: int
+) -> tuple[DotNumbers, tuple[int, ...]]:
+    """The same product with its operands exchanged.
+
+    Args:
+        numbers: The dimension numbers of `dot_general(lhs, rhs, ...)`.
+        lhs_ndim: The rank of `lhs`.
+        rhs_ndim: The rank of `rhs`.
+
+    Returns:
+        The dimension numbers of `dot_general(rhs, lhs, ...)`, and the permutation with which
+        `lax.transpose` turns its result into the original one.
+    """
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dot_numbers(numbers)
+    batch_end = len(lhs_batch)
+    rhs_end = rhs_ndim - len(rhs_summed)
+    lhs_end = rhs_end + lhs_ndim - len(lhs_summed) - len(lhs_batch)
+    permutation = (*range(batch_end), *range(rhs_end, lhs_end), *range(batch_end, rhs_end))
+    return ((rhs_summed, lhs_summed), (rhs_batch, lhs_batch)), permutation
 
 
 def parse_einsum(subscripts: str, lhs: tuple[int, ...], rhs: tuple[int, ...]) -> list[str]:
