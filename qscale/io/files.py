@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import safetensors
 import safetensors.numpy
 
-from qscale.io import checksums, layout
+from qscale.io import checksums, layout, nodes
 from qscale.io.layout import quoted, shortened
-from qscale.model.program import from_nnx
+from qscale.io.like import filled
+from qscale.transform.trees import from_nnx, is_array
 
 VERSION = 2
 MOST_HEADER_BYTES = 32 * 2**20
@@ -70,17 +71,25 @@ def _write_atomically(path: pathlib.Path, tensors: Any, metadata: dict[str, str]
         new.replace(path)
 
 
+def _is_tree(x: Any) -> bool:
+    """Whether `x` is an array or a container, and not a lone static leaf like a Linen module."""
+    return is_array(x) or nodes.branch(x) is not None
+
+
 def save(path: str | os.PathLike[str], packed: Any) -> None:
-    """Writes variables, packed or not, to a safetensors file.
+    """Writes parameters, packed or not, to a safetensors file.
 
     The file appears whole or not at all: after a failure, one that was there is unchanged.
 
     Args:
         path: The file.
-        packed: Linen variables, or an NNX model or `nnx.State`.
+        packed: Linen variables, an NNX model or `nnx.State`, or any other pytree, such as an
+            Equinox module. Its arrays and numbers are stored. Its classes and its other leaves,
+            such as functions, are not: `load` takes them from `like`.
 
     Raises:
-        TypeError: If a variable is of a type or dtype that a file cannot hold.
+        TypeError: If an array has a dtype that a file cannot hold, or a dict of variables has a
+            leaf that is no array or number.
         ValueError: If `load` would refuse the file.
     """
     target, variables = pathlib.Path(path).resolve(), packed
@@ -88,13 +97,17 @@ def save(path: str | os.PathLike[str], packed: Any) -> None:
         from qscale.model.nnx import values
 
         variables = values(variables)
-    if not isinstance(variables, Mapping):
+    if not _is_tree(variables):
         raise TypeError(
-            f"save takes a dict of variables or an NNX model, got {type(variables).__name__}."
+            "save takes a dict of variables, an NNX model or another pytree of arrays, got "
+            f"{type(variables).__name__}."
         )
     tensors: dict[str, Any] = {}
     with _prefixed(f"Cannot save {target}"):
-        tree = layout.describe(variables, (), tensors)
+        # A dict of variables is loaded with no `like`, which could supply what is left out.
+        tree = layout.describe(
+            variables, (), tensors, omit_static=not isinstance(variables, Mapping)
+        )
         text = json.dumps(tree, ensure_ascii=False, separators=(",", ":"))
         _check_header_size(len(text.encode()) + sum(map(len, tensors)))
     metadata = {_VERSION_KEY: str(VERSION), _TREE_KEY: text} | checksums.as_metadata(text, tensors)
@@ -152,8 +165,8 @@ def _checked_tree(file: Any) -> Any:
         raise ValueError(f"its metadata has no JSON under {_TREE_KEY!r}") from error
     except RecursionError as error:
         raise ValueError(f"it is nested over {layout.MOST_LEVELS} levels deep") from error
-    if not isinstance(layout.build(tree, (), shape), dict):
-        raise ValueError(f"its {_TREE_KEY!r} describes no dict")
+    if not _is_tree(layout.build(tree, (), shape)):
+        raise ValueError(f"its {_TREE_KEY!r} describes no array or container")
     if unclaimed:
         raise ValueError(f"nothing describes its tensor {quoted(min(unclaimed))}")
     return tree
@@ -180,25 +193,40 @@ def _read(path: Any, file: Any) -> Any:
         return layout.build(tree, (), tensor)
 
 
-def load(path: str | os.PathLike[str], model: Any = None) -> Any:
+def load(path: str | os.PathLike[str], like: Any = None, *, model: Any = None) -> Any:
     """Reads what `save` wrote. Kernels stay packed, and nothing in the file is executed.
 
     Args:
         path: The file.
-        model: An NNX model to fill in place. It may be abstract, from `nnx.eval_shape`.
+        like: An NNX model to fill in place, or another pytree whose classes and static leaves the
+            result is to have. It may be float, packed or abstract, as from `nnx.eval_shape` or
+            `eqx.filter_eval_shape`. The result is sharded as its arrays are.
+        model: Another name for `like`.
 
     Returns:
-        The variables as nested dicts, or else `model`.
+        Dicts, lists and tuples if there is no `like`. Otherwise the NNX model itself, or a new
+        tree with the file's arrays and numbers in place of `like`'s.
 
     Raises:
         ValueError: If the file is truncated, foreign, inconsistent, over a limit or newer, before
             any tensor is read; if a tensor does not match its checksum; or if the file does not
-            fit `model`. The model is then unchanged.
+            fit `like`, which is then unchanged.
+        TypeError: If `like` is no pytree of arrays, as a Linen module is not.
+
+    Example:
+        >>> qscale.save(path, qscale.pack(apply, mlp, x))
+        >>> packed = qscale.load(path, eqx.filter_eval_shape(make_mlp, key))
     """
-    if model is not None and not from_nnx(model, "Module"):
+    if like is not None and model is not None:
+        raise TypeError("load takes `like` or `model`, which mean the same, and got both.")
+    like = model if like is None else like
+    is_nnx_model = from_nnx(like, "Module")
+    if from_nnx(like, "State"):
+        raise TypeError("load fills an NNX model, not its State. Pass the model itself.")
+    if not (like is None or is_nnx_model or _is_tree(like)):
         raise TypeError(
-            f"load fills only NNX models, got {type(model).__name__}. For Linen, call "
-            "model.apply(qscale.load(path), x)."
+            f"load fills only NNX models and pytrees of arrays, got {type(like).__name__}. For "
+            "Linen, call model.apply(qscale.load(path), x)."
         )
     with _prefixed(f"Cannot load {path}"):
         _check_header_of(path)
@@ -209,8 +237,10 @@ def load(path: str | os.PathLike[str], model: Any = None) -> Any:
     except safetensors.SafetensorError as error:
         cause = shortened(str(error))
         raise ValueError(f"{path} is truncated, or is not a safetensors file: {cause}") from None
-    if model is None:
+    if like is None:
         return variables
+    if not is_nnx_model:
+        return filled(like, variables)
     from qscale.model.nnx import restore
 
-    return restore(model, variables)
+    return restore(like, variables)

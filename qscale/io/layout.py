@@ -3,6 +3,7 @@
 docs/file-format.md describes it. Reading checks every claim against the header, in plain integers.
 """
 
+import functools
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,18 +13,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qscale.io import nodes
 from qscale.io.serialization import static_fields
-from qscale.model.rules import Path
 from qscale.numerics.formats import FORMATS
 from qscale.numerics.groups import Groups
 from qscale.numerics.parts import PARTS, WIDE_FLOATS, misfit
 from qscale.numerics.qarray import QArray
 from qscale.ptq.boxes import with_word_box
 from qscale.ptq.placement import unboxed
+from qscale.transform.trees import Calibrated, Path, is_array
 
 MOST_AXES = 32
 MOST_LEVELS = 100
-"""How deep dicts, sequences, boxes and `QArray`s may nest."""
+"""How deep containers, boxes and `QArray`s may nest."""
 
 DTYPES = {
     "BOOL": "bool",
@@ -57,13 +59,14 @@ def quoted(value: Any) -> str:
     return repr(shortened(value)) if isinstance(value, str) else shortened(reprlib.repr(value))
 
 
-def _place(path: Path) -> str:
+def place(path: Path) -> str:
+    """A path, as messages write it."""
     return shortened(f"/{tensor_name(path)}")
 
 
 def _require(condition: bool, path: Path, problem: str) -> None:
     if not condition:
-        raise ValueError(f"{_place(path)} {problem}")
+        raise ValueError(f"{place(path)} {problem}")
 
 
 def _check_depth(depth: int, path: Path) -> None:
@@ -94,31 +97,68 @@ def _are_axis_names(names: Any) -> bool:
     return isinstance(names, list | tuple) and all(map(is_name, names))
 
 
-def describe(node: Any, path: Path, tensors: dict[str, Any], depth: int = 0) -> Any:
-    """The JSON for a tree of variables. Its arrays go into `tensors`."""
+def is_number(x: Any) -> bool:
+    """Whether `x` is a number that JSON holds."""
+    return isinstance(x, bool | int | float)
+
+
+def _is_static(leaf: Any) -> bool:
+    """Whether a file that leaves `leaf` out loses no array, nor the shape of one."""
+    attributes = list(getattr(leaf, "__dict__", {}).values())
+    return not any(map(is_array, jax.tree.leaves([leaf, attributes])))
+
+
+def _describe_children(children: Mapping[Any, Any], below: Callable[[Any, Any], Any]) -> Any:
+    if all(isinstance(key, str) for key in children):
+        return {key: below(key, value) for key, value in children.items()}
+    return ["items", *([key, below(key, value)] for key, value in children.items())]
+
+
+def _unsavable(node: Any, path: Path) -> TypeError:
+    return TypeError(
+        f"Cannot save the {type(node).__name__} at {place(path)}. A file holds arrays, QArrays and "
+        "numbers, in lists, tuples, other pytrees, and dicts whose keys are strings or integers."
+    )
+
+
+def describe(
+    node: Any, path: Path, tensors: dict[str, Any], depth: int = 0, *, omit_static: bool
+) -> Any:
+    """The JSON for a tree. Its arrays go into `tensors`.
+
+    A static leaf, such as a function, becomes null under `omit_static` or inside a custom node.
+    Elsewhere it is a TypeError.
+    """
     _check_depth(depth, path)
-    below = lambda key, value: describe(value, (*path, key), tensors, depth + 1)
+    inside = functools.partial(describe, tensors=tensors, depth=depth + 1, omit_static=omit_static)
+    below = lambda key, value: inside(value, (*path, key))
     if isinstance(node, jax.Array | np.ndarray | np.generic):
         return _describe_array(node, path, tensors)
-    if node is None or isinstance(node, bool | int | float):
+    if node is None or is_number(node):
         return node
-    if isinstance(node, Mapping) and all(isinstance(key, str) for key in node):
-        return {key: below(key, value) for key, value in node.items()}
-    if isinstance(node, Mapping) and all(isinstance(key, str | int) for key in node):
-        return ["items", *([key, below(key, value)] for key, value in node.items())]
+    if isinstance(node, Mapping):
+        if not all(isinstance(key, str | int) for key in node):
+            raise _unsavable(node, path)
+        return _describe_children(node, below)
     if type(node) in _SEQUENCES.values():
         return [type(node).__name__, *(below(*item) for item in enumerate(node))]
     if isinstance(node, QArray):
         static = static_fields(node.format, node.groups, node.dtype)
-        return ["qarray", *static, describe(node.parts, path, tensors, depth + 1)]
+        return ["qarray", *static, inside(node.parts, path)]
     if isinstance(node, nn.Partitioned):
         _require(_are_axis_names(node.names), path, f"has the axis names {quoted(node.names)}")
         kind = "logical" if isinstance(node, nn.LogicallyPartitioned) else "partitioned"
-        return [kind, node.names, describe(node.value, path, tensors, depth + 1)]
-    raise TypeError(
-        f"Cannot save the {type(node).__name__} at {_place(path)}. A file holds arrays, "
-        "QArrays and numbers, in lists, tuples, and dicts whose keys are strings or integers."
-    )
+        return [kind, node.names, inside(node.value, path)]
+    if isinstance(node, Calibrated):
+        return ["calibrated", below("value", node.value), below("scales", node.scales)]
+    if isinstance(node, nn.meta.AxisMetadata):  # Linen could not unbox the dict that it would be.
+        raise _unsavable(node, path)
+    if (branch := nodes.branch(node)) is not None:
+        field = lambda key, value: inside(value, (*path, key), omit_static=True)
+        return _describe_children(branch.children, field)
+    if omit_static and _is_static(node):
+        return None
+    raise _unsavable(node, path)
 
 
 def _is_count(value: Any, least: int = 0) -> bool:
@@ -148,12 +188,19 @@ def _qarray(path: Path, static: list[Any], parts: Any) -> QArray:
     _require(valid, path, f"must have codes, and no parts but {PARTS}")
     arrays = {part: unboxed(value) for part, value in parts.items()}
     for part, array in arrays.items():
-        is_array = isinstance(array, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-        _require(is_array, (*path, part), "is not an array")
+        _require(is_array(array), (*path, part), "is not an array")
     if problem := misfit(format, groups, arrays):
-        raise ValueError(f"{_place(path)}/{shortened(problem, 400)}")
+        raise ValueError(f"{place(path)}/{shortened(problem, 400)}")
     leaves = {part: parts.get(part) for part in PARTS}
     return with_word_box(QArray(**leaves, format=format, groups=groups, dtype=jnp.dtype(dtype)))
+
+
+def _calibrated(path: Path, value: Any, scales: Any) -> Calibrated:
+    is_parameter = is_array(value) or isinstance(value, QArray | nn.Partitioned)
+    _require(is_parameter, (*path, "value"), "is not an array or a QArray")
+    are_arrays = isinstance(scales, dict) and all(map(is_array, scales.values()))
+    _require(are_arrays, (*path, "scales"), "is not a dict of arrays")
+    return Calibrated(value, scales)
 
 
 def _key(path: Path, data: Any, implementation: str) -> Any:
@@ -161,7 +208,7 @@ def _key(path: Path, data: Any, implementation: str) -> Any:
     try:
         return jax.eval_shape(wrap, data) if isinstance(data, jax.ShapeDtypeStruct) else wrap(data)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{_place(path)} is no random key: {shortened(str(error))}") from error
+        raise ValueError(f"{place(path)} is no random key: {shortened(str(error))}") from error
 
 
 def _as_tuple(names: Any) -> Any:
@@ -192,9 +239,11 @@ def build(node: Any, path: Path, tensor: Callable[[str, Any], Any], depth: int =
             return _SEQUENCES[kind](below(*item) for item in enumerate(items))
         case ["qarray", *static, parts] if len(static) == 5:
             return _qarray(path, static, build(parts, path, tensor, depth + 1))
+        case ["calibrated", value, scales]:
+            return _calibrated(path, below("value", value), below("scales", scales))
         case ["partitioned" | "logical" as kind, names, value] if _are_axis_names(names):
             return _BOXES[kind](build(value, path, tensor, depth + 1), _as_tuple(names))
-    raise ValueError(f"{_place(path)} has the unknown description {quoted(node)}")
+    raise ValueError(f"{place(path)} has the unknown description {quoted(node)}")
 
 
 def _is_item(item: Any) -> bool:
