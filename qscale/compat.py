@@ -81,3 +81,8 @@ def call_of(equation: Any) -> tuple[str, dict[str, Any]]:
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants. `ClosedJaxpr` and `Jaxpr` are one class from 0.12 on."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def dce_rule(rule: Any) -> Any:
+    """`rule(used_outputs, equation)` as JAX calls it. From 0.12, more comes between the two."""
+    return lambda used_outputs, *others: rule(used_outputs, others[-1])

@@ -1,1 +1,4 @@
-"""Pallas Mosaic GPU kernels. Importing `dispatch` or `results` does not import Pallas."""
+"""Pallas Mosaic GPU kernels: `matmul`, `pointwise` and `quantizing`, and the code they share.
+
+Importing `dispatch` or `quantizing.variants` does not import Pallas.
+"""

@@ -6,17 +6,19 @@ devices, and which of its results are used. XLA cannot drop a kernel's unused ou
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, mlir, partial_eval
 
+from qscale import compat
 from qscale.kernels.partitioning import request_for_devices
 
 HOPPER = 9
+T = TypeVar("T")
 
 
 class Gpu(NamedTuple):
@@ -29,7 +31,7 @@ class Gpu(NamedTuple):
 H100 = Gpu(HOPPER, 132)
 
 
-class Target(NamedTuple):
+class Lowering(NamedTuple):
     """What a kernel is being built for.
 
     Attributes:
@@ -63,8 +65,8 @@ def gpu_generation() -> int | None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Call:
-    """Two ways from a list of arrays to another. `kernel` takes a `Target` first."""
+class _Alternatives:
+    """Two ways from a list of arrays to another. `kernel` takes a `Lowering` first."""
 
     reference: Callable[..., list[Array]]
     kernel: Callable[..., list[Array]]
@@ -75,7 +77,7 @@ _call_p = Primitive("qscale_kernel")
 _call_p.multiple_results = True
 
 
-def _select(values: list[Any], wanted: tuple[bool, ...]) -> list[Any]:
+def _select(values: Sequence[T], wanted: tuple[bool, ...]) -> list[T]:
     return [value for value, used in zip(values, wanted) if used]
 
 
@@ -86,21 +88,23 @@ def _run(*args: Array, **params: Any) -> list[Array]:
 
 
 @_call_p.def_abstract_eval
-def _types(*avals: Any, call: _Call, wanted: tuple[bool, ...], **params: Any) -> list[Any]:
+def _types(*avals: Any, call: _Alternatives, wanted: tuple[bool, ...], **params: Any) -> list[Any]:
     return _select(jax.make_jaxpr(call.reference)(*avals).out_avals, wanted)
 
 
-def _batch(args: Any, dims: Any, *, call: _Call, **params: Any) -> tuple[Any, list[int]]:
-    def kernel(target: Target, *args: Array) -> list[Array]:
-        return jax.vmap(functools.partial(call.kernel, target), tuple(dims))(*args)
+def _batch(
+    args: Sequence[Array], dims: Sequence[int | None], *, call: _Alternatives, **params: Any
+) -> tuple[list[Array], list[int]]:
+    def kernel(lowering: Lowering, *args: Array) -> list[Array]:
+        return jax.vmap(functools.partial(call.kernel, lowering), tuple(dims))(*args)
 
-    batched = _Call(jax.jit(jax.vmap(call.reference, tuple(dims))), kernel, call.implementation)
+    reference = jax.jit(jax.vmap(call.reference, tuple(dims)))
+    batched = _Alternatives(reference, kernel, call.implementation)
     results = _call_p.bind(*args, call=batched, **params)
     return results, [0] * len(results)
 
 
-def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
-    eqn = others[-1]  # From jax 0.12, the inputs' liveness comes before it.
+def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     if not any(used):
         return [False] * len(eqn.invars), None
     remaining = iter(used)
@@ -117,8 +121,12 @@ def _is_partitioned(context: Any) -> bool:
     return getattr(context, "num_devices", 1) > 1
 
 
+def _bare(avals: Sequence[jax.core.ShapedArray]) -> list[jax.core.ShapedArray]:
+    return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+
+
 def _lower(
-    cuda: bool, ctx: Any, *args: Any, call: _Call, wanted: tuple[bool, ...], **params: Any
+    cuda: bool, ctx: Any, *args: Any, call: _Alternatives, wanted: tuple[bool, ...], **params: Any
 ) -> Any:
     implementation = call.implementation
     exported = ctx.module_context.lowering_parameters.for_export
@@ -133,17 +141,16 @@ def _lower(
         )
     partitioned = _is_partitioned(ctx.module_context.axis_context)
     optional = implementation == "auto"
-    target = Target(implementation == "interpret", partitioned, optional, wanted, gpu)
+    lowering = Lowering(implementation == "interpret", partitioned, optional, wanted, gpu)
     declined = optional and (partitioned or exported or not cuda)
-    function = call.reference if declined else functools.partial(call.kernel, target)
+    function = call.reference if declined else functools.partial(call.kernel, lowering)
     # Types that are explicitly sharded or that vary over devices have been checked already.
-    bare = lambda avals: [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]
-    ctx = ctx.replace(avals_in=bare(ctx.avals_in), avals_out=bare(ctx.avals_out))
+    ctx = ctx.replace(avals_in=_bare(ctx.avals_in), avals_out=_bare(ctx.avals_out))
     return mlir.lower_fun(lambda *args: _select(function(*args), wanted))(ctx, *args)
 
 
 batching.primitive_batchers[_call_p] = _batch
-partial_eval.dce_rules[_call_p] = _drop_unused
+partial_eval.dce_rules[_call_p] = compat.dce_rule(_drop_unused)
 mlir.register_lowering(_call_p, functools.partial(_lower, False))
 mlir.register_lowering(_call_p, functools.partial(_lower, True), platform="cuda")
 
@@ -151,7 +158,7 @@ mlir.register_lowering(_call_p, functools.partial(_lower, True), platform="cuda"
 def dispatch(
     reference: Callable[..., Any], kernel: Callable[..., Any], implementation: str, *args: Any
 ) -> Any:
-    """`reference(*args)`, or `kernel(target, *args)`. No argument may carry a gradient.
+    """`reference(*args)`, or `kernel(lowering, *args)`. No argument may carry a gradient.
 
     Both take and give the same pytrees of arrays. The kernel may put None in place of a result
     that it leaves to the reference, and may return None if it leaves all.
@@ -159,18 +166,22 @@ def dispatch(
     leaves, inputs = jax.tree.flatten(args)
     whole = jax.jit(lambda *leaves: reference(*jax.tree.unflatten(inputs, leaves)))
     outputs: Any = jax.tree.structure(jax.eval_shape(whole, *leaves))
-    flat_reference = lambda *leaves: jax.tree.leaves(whole(*leaves))
 
-    def flat_kernel(target: Target, *leaves: Array) -> list[Array]:
-        target = target._replace(wanted=outputs.unflatten(target.wanted))
-        given, others = kernel(target, *jax.tree.unflatten(inputs, leaves)), flat_reference(*leaves)
-        if given is None:
-            return others
-        return [b if a is None else a for a, b in zip(outputs.flatten_up_to(given), others)]
+    def flat_reference(*leaves: Array) -> list[Array]:
+        return jax.tree.leaves(whole(*leaves))
+
+    def flat_kernel(lowering: Lowering, *leaves: Array) -> list[Array]:
+        lowering = lowering._replace(wanted=outputs.unflatten(lowering.wanted))
+        by_kernel = kernel(lowering, *jax.tree.unflatten(inputs, leaves))
+        by_xla = flat_reference(*leaves)
+        if by_kernel is None:
+            return by_xla
+        pairs = zip(outputs.flatten_up_to(by_kernel), by_xla)
+        return [fallback if result is None else result for result, fallback in pairs]
 
     results = _call_p.bind(
         *leaves,
-        call=_Call(flat_reference, flat_kernel, implementation),
+        call=_Alternatives(flat_reference, flat_kernel, implementation),
         wanted=(True,) * outputs.num_leaves,
         needs=None if implementation == "auto" else request_for_devices(),
     )

@@ -1,7 +1,7 @@
 """Runs a kernel body once for each step of a grid, on a GPU or in Pallas's interpreter."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -10,6 +10,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from qscale import compat
+
+Ref: TypeAlias = Any
+"""A kernel's reference to memory or to a barrier, or a window of one. Pallas has no one type."""
 
 
 def launch(
@@ -51,8 +54,8 @@ def launch(
     @run.def_vmap
     def _(size: int, batched: list[bool], *inputs: Array) -> tuple[list[Array], list[bool]]:
         # Pallas would add a grid axis, and CUDA limits all axes but one to 65,535.
-        def each(step: Array, *refs: Any) -> None:
-            example, step = divide(step, steps)
+        def each(step: Array, *refs: Ref) -> None:
+            example, step = index_divmod(step, steps)
             flags = [*batched, *[True] * len(outputs)]
             body(step, *(ref.at[example] if flag else ref for ref, flag in zip(refs, flags)))
 
@@ -62,6 +65,6 @@ def launch(
     return run(*inputs)
 
 
-def divide(index: Array, size: int) -> tuple[Array, Array]:
+def index_divmod(index: Array, size: int) -> tuple[Array, Array]:
     """`divmod` of a non-negative int32, without the cost of Python's rule for signs."""
     return lax.div(index, np.int32(size)), lax.rem(index, np.int32(size))

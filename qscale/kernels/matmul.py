@@ -12,17 +12,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from qscale import compat
-from qscale.kernels.dispatch import H100, HOPPER, Target
-from qscale.kernels.launch import divide
+from qscale.kernels.dispatch import H100, HOPPER, Lowering
+from qscale.kernels.launch import Ref, index_divmod
 
 _CONSUMERS = 2  # Warpgroups that multiply. One more only copies.
 _ROW_BYTES = 128  # Of a tile in shared memory, which is the widest that can be swizzled.
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
+class Schedule:
     """The kernel's sizes.
 
     Attributes:
@@ -47,32 +48,32 @@ class Tiles:
         return self.rows * _CONSUMERS * self.cluster
 
 
-def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
+def _shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     tiling = plgpu.TilingTransform((8, _ROW_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(_ROW_BYTES)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
+class _ThreadBlock:
     """One block's memory, and the work of its warpgroups."""
 
-    tiles: Tiles
-    a: Any
-    b: Any
-    row_scale: Any
-    column_scale: Any
-    out: Any
-    a_slices: Any
-    b_slices: Any
-    staging: Any
-    filled: Any
-    emptied: Any
+    schedule: Schedule
+    a: Ref
+    b: Ref
+    row_scale: Ref
+    column_scale: Ref
+    out: Ref
+    a_slices: Ref
+    b_slices: Ref
+    staging: Ref
+    filled: Ref
+    emptied: Ref
 
     @property
     def grid(self) -> tuple[int, int]:
         rows, columns = self.out.shape
-        return pl.cdiv(rows, self.tiles.height), pl.cdiv(columns, self.tiles.columns)
+        return pl.cdiv(rows, self.schedule.height), pl.cdiv(columns, self.schedule.columns)
 
     @property
     def depth(self) -> int:
@@ -82,23 +83,25 @@ class _Block:
         """How many tiles this block computes."""
         down, across = self.grid
         clusters = lax.axis_size("cluster")
-        return divide(down * across + clusters - 1 - lax.axis_index("cluster"), clusters)[0]
+        rounded_up = down * across + clusters - 1
+        return index_divmod(rounded_up - lax.axis_index("cluster"), clusters)[0]
 
     def corner(self, turn: Array) -> tuple[Array, Array]:
         """The first row and column of this block's tile."""
-        tiles, (down, across) = self.tiles, self.grid
+        schedule = self.schedule
+        down, across = self.grid
         position = turn * lax.axis_size("cluster") + lax.axis_index("cluster")
-        band, position = divide(position, tiles.band * across)
-        height = jnp.minimum(tiles.band, down - band * tiles.band)
-        row = (band * tiles.band + lax.rem(position, height)) * tiles.height
-        if tiles.cluster > 1:
-            row += lax.axis_index("member") * tiles.rows * _CONSUMERS
-        return row, lax.div(position, height) * tiles.columns
+        band, position = index_divmod(position, schedule.band * across)
+        height = jnp.minimum(schedule.band, down - band * schedule.band)
+        row = (band * schedule.band + lax.rem(position, height)) * schedule.height
+        if schedule.cluster > 1:
+            row += lax.axis_index("member") * schedule.rows * _CONSUMERS
+        return row, lax.div(position, height) * schedule.columns
 
     def produce(self) -> None:
         """Copies slices of both operands to shared memory. Beyond an edge, they are zeros."""
-        tiles = self.tiles
-        shared: Any = {"collective_axes": "member"} if tiles.cluster > 1 else {}
+        schedule = self.schedule
+        shared: Any = {"collective_axes": "member"} if schedule.cluster > 1 else {}
 
         @pl.loop(0, self.turns())
         def _(turn: Array) -> None:
@@ -106,30 +109,32 @@ class _Block:
 
             @pl.loop(0, self.depth)
             def _(k: Array) -> None:
-                lap, slot = divide(turn * self.depth + k, tiles.stages)
+                lap, slot = index_divmod(turn * self.depth + k, schedule.stages)
                 pl.when(lap > 0)(lambda: plgpu.barrier_wait(self.emptied.at[slot]))
                 span, filled = pl.ds(k * _ROW_BYTES, _ROW_BYTES), self.filled.at[slot]
-                a = self.a.at[pl.ds(row, tiles.rows * _CONSUMERS), span]
-                b = self.b.at[pl.ds(column, tiles.columns), span]
+                a = self.a.at[pl.ds(row, schedule.rows * _CONSUMERS), span]
+                b = self.b.at[pl.ds(column, schedule.columns), span]
                 plgpu.copy_gmem_to_smem(a, self.a_slices.at[slot], filled)
                 plgpu.copy_gmem_to_smem(b, self.b_slices.at[slot], filled, **shared)
 
         # A block must outlive the signals that the others in its cluster send to it.
-        @pl.loop(0, jnp.minimum(self.turns() * self.depth, tiles.stages))
+        @pl.loop(0, jnp.minimum(self.turns() * self.depth, schedule.stages))
         def _(slot: Array) -> None:
             plgpu.barrier_wait(self.emptied.at[slot])
 
     def consume(self, group: Array) -> None:
         """Multiplies the slices, for one warpgroup's rows of each tile."""
-        tiles = self.tiles
-        slot_of = lambda turn, k: divide(turn * self.depth + k, tiles.stages)[1]
+        schedule = self.schedule
 
-        def accumulate(turn: Array, sums: Any) -> Array:
+        def slot_of(turn: Array, k: Array | int) -> Array:
+            return index_divmod(turn * self.depth + k, schedule.stages)[1]
+
+        def accumulate(turn: Array, sums: Ref) -> Array:
             @pl.loop(0, self.depth)
             def _(k: Array) -> None:
                 slot = slot_of(turn, k)
                 plgpu.barrier_wait(self.filled.at[slot])
-                a = self.a_slices.at[slot, pl.ds(group * tiles.rows, tiles.rows)]
+                a = self.a_slices.at[slot, pl.ds(group * schedule.rows, schedule.rows)]
                 plgpu.wgmma(sums, a, self.b_slices.at[slot].transpose((1, 0)))
                 plgpu.wgmma_wait(1)
                 pl.when(k > 0)(lambda: plgpu.barrier_arrive(self.emptied.at[slot_of(turn, k - 1)]))
@@ -139,17 +144,18 @@ class _Block:
         @pl.loop(0, self.turns())
         def _(turn: Array) -> None:
             dtype = jnp.int32 if self.a.dtype == jnp.int8 else jnp.float32
-            registers = plgpu.ACC((tiles.rows, tiles.columns), dtype)
+            registers = plgpu.ACC((schedule.rows, schedule.columns), dtype)
             sums = pl.run_scoped(functools.partial(accumulate, turn), registers)
             plgpu.barrier_arrive(self.emptied.at[slot_of(turn, self.depth - 1)])
             row, column = self.corner(turn)
-            self.write(sums, group, row + group * tiles.rows, column)
+            self.write(sums, group, row + group * schedule.rows, column)
 
         plgpu.wait_smem_to_gmem(0)
 
     def write(self, sums: Array, group: Array, row: Array, column: Array) -> None:
         """Scales the sums and sends them out in strips. What lies beyond an edge is dropped."""
-        layout, (_, buffers, height, width) = plgpu.Layout.WGMMA, self.staging.shape
+        layout = plgpu.Layout.WGMMA
+        _, buffers, height, width = self.staging.shape
         strips = [
             (i, j) for i in range(0, len(sums), height) for j in range(0, sums.shape[1], width)
         ]
@@ -168,8 +174,8 @@ class _Block:
             plgpu.copy_smem_to_gmem(buffer, self.out.at[spans])
 
 
-def _body(tiles: Tiles, *refs: Any) -> None:
-    block, group = _Block(tiles, *refs), lax.axis_index("group")
+def _body(schedule: Schedule, *refs: Ref) -> None:
+    block, group = _ThreadBlock(schedule, *refs), lax.axis_index("group")
 
     @pl.when(group == _CONSUMERS)
     def _() -> None:
@@ -182,16 +188,13 @@ def _body(tiles: Tiles, *refs: Any) -> None:
         block.consume(group)
 
 
-def applies(a: Array, b: Array, dtype: Any, scaled: bool, target: Target) -> bool:
-    """Whether `scaled_matmul` can do this product and, if it is optional, is the faster way."""
-    hopper = compat.HAS_8_BIT_WGMMA and target.gpu.generation == HOPPER and not target.partitioned
+def can_multiply(a: Array, b: Array, dtype: DTypeLike, lowering: Lowering) -> bool:
+    """Whether `scaled_matmul` can give `a @ b.T` in `dtype`, in the program being lowered."""
+    on_one_hopper = lowering.gpu.generation == HOPPER and not lowering.partitioned
     aligned = len(a) % 8 == 0 and len(b) % 64 == 0 and a.shape[1] % _ROW_BYTES == 0
     large = min(len(a), len(b)) >= 256
-    # cuBLAS is faster where there is no second pass to save, if XLA can be given the codes.
-    wins = scaled or a.dtype == jnp.int8 or compat.CUDA_DOUBLES_8_BIT_SUMS
-    if target.optional and (a.shape[1] < 1024 or not wins):
-        return False
-    return hopper and aligned and large and dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
+    can_write = dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
+    return compat.HAS_8_BIT_WGMMA and on_one_hopper and aligned and large and can_write
 
 
 def scaled_matmul(
@@ -199,35 +202,35 @@ def scaled_matmul(
     b: Array,
     row_scale: Array,
     column_scale: Array,
-    dtype: Any,
-    tiles: Tiles | None = None,
+    dtype: DTypeLike,
+    schedule: Schedule | None = None,
 ) -> Array:
     """`(a @ b.T) * row_scale[:, None] * column_scale` in `dtype`.
 
     The copy engine needs whole tiles of 8 rows by 128 bytes in a, b and the result.
     """
-    tiles = tiles or Tiles()
-    down, across = pl.cdiv(len(a), tiles.height), pl.cdiv(len(b), tiles.columns)
-    row_scale = jnp.pad(row_scale, (0, down * tiles.height - len(a)))
-    column_scale = jnp.pad(column_scale, (0, across * tiles.columns - len(b)))
-    signals: Any = {"num_arrivals": _CONSUMERS, "num_barriers": tiles.stages}
-    clustered = tiles.cluster > 1
+    schedule = schedule or Schedule()
+    down, across = pl.cdiv(len(a), schedule.height), pl.cdiv(len(b), schedule.columns)
+    row_scale = jnp.pad(row_scale, (0, down * schedule.height - len(a)))
+    column_scale = jnp.pad(column_scale, (0, across * schedule.columns - len(b)))
+    signals: Any = {"num_arrivals": _CONSUMERS, "num_barriers": schedule.stages}
+    clustered = schedule.cluster > 1
     scratch = (
-        _shared((tiles.stages, tiles.rows * _CONSUMERS, _ROW_BYTES), a.dtype),
-        _shared((tiles.stages, tiles.columns, _ROW_BYTES), b.dtype),
+        _shared((schedule.stages, schedule.rows * _CONSUMERS, _ROW_BYTES), a.dtype),
+        _shared((schedule.stages, schedule.columns, _ROW_BYTES), b.dtype),
         _shared((_CONSUMERS, 2, 64, _ROW_BYTES // jnp.dtype(dtype).itemsize), dtype),
-        plgpu.Barrier(num_arrivals=2, num_barriers=tiles.stages),
+        plgpu.Barrier(num_arrivals=2, num_barriers=schedule.stages),
         plgpu.ClusterBarrier(collective_axes=("member",), **signals)
         if clustered
         else plgpu.Barrier(**signals),
     )
     return plgpu.kernel(
-        functools.partial(_body, tiles),
+        functools.partial(_body, schedule),
         out_type=jax.ShapeDtypeStruct((len(a), len(b)), dtype),
         scratch_types=scratch,
-        grid=(min(tiles.blocks // tiles.cluster, down * across),),
+        grid=(min(schedule.blocks // schedule.cluster, down * across),),
         grid_names=("cluster",),
-        cluster=(tiles.cluster,) if clustered else (),
+        cluster=(schedule.cluster,) if clustered else (),
         cluster_names=("member",) if clustered else (),
         num_threads=_CONSUMERS + 1,
         thread_name="group",

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -9,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Jaxpr
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
-def _meshless() -> Any:
+def _meshless() -> AbstractContextManager[None]:
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
@@ -26,7 +27,7 @@ def _rule(shape: tuple[int, ...], operands: list[Array], results: int) -> str:
     return f"{', '.join(inputs)} -> {', '.join([inputs[0]] * results)}"
 
 
-def _shardings(mesh: Any, arguments: Any) -> list[NamedSharding]:
+def _shardings(mesh: Mesh, arguments: Any) -> list[NamedSharding]:
     x = arguments[0]
     spec = [*x.sharding.spec, *[None] * (x.ndim - len(x.sharding.spec))]
 
@@ -46,7 +47,7 @@ def _partitioned(function: Callable[..., list[Array]], *operands: Array) -> list
             with _meshless():
                 return function(*shards)
 
-        def partition(mesh: Any, arguments: Any, results: Any) -> tuple[Any, ...]:
+        def partition(mesh: Mesh, arguments: Any, results: Any) -> tuple[Any, ...]:
             shardings = _shardings(mesh, arguments)
             return mesh, local, [shardings[0]] * count, tuple(shardings)
 
@@ -57,8 +58,11 @@ def _partitioned(function: Callable[..., list[Array]], *operands: Array) -> list
 
     @run.def_vmap
     def _(size: int, batched: list[bool], *operands: Array) -> tuple[list[Array], list[bool]]:
-        stack = lambda x, flag: x if flag else jnp.broadcast_to(x, (size, *x.shape))
-        results = _partitioned(jax.vmap(function), *map(stack, operands, batched))
+        stacked = [
+            x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
+            for x, is_batched in zip(operands, batched)
+        ]
+        results = _partitioned(jax.vmap(function), *stacked)
         return results, [True] * len(results)
 
     return run(*operands)
@@ -71,7 +75,10 @@ def on_shards(function: Callable[..., Any], x: Array, *operands: Any) -> Any:
     leaves, tree = jax.tree.flatten((x, *operands))
     leaves = [jnp.expand_dims(leaf, range(x.ndim - leaf.ndim)) for leaf in leaves]
     results = jax.tree.structure(jax.eval_shape(function, *jax.tree.unflatten(tree, leaves)))
-    flat = lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves)))
+
+    def flat(*leaves: Array) -> list[Array]:
+        return jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves)))
+
     return jax.tree.unflatten(results, _partitioned(flat, *leaves))
 
 

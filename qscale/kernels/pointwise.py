@@ -1,32 +1,31 @@
 """A kernel for any elementwise function, such as `sign`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from qscale.kernels import tiling
-from qscale.kernels.dispatch import Target
+from qscale.kernels.dispatch import Lowering
 from qscale.kernels.partitioning import on_shards
-from qscale.kernels.tiles import FULL, Output, Piece, map_tiles
+from qscale.kernels.pieces import FULL, Output, Piece, Reader, Writer, map_pieces
 
 
-def pointwise(function: Callable[[Array], Array], x: Array, target: Target) -> Array:
+def pointwise(function: Callable[[Array], Array], x: Array, lowering: Lowering) -> Array:
     """`function(x)`, where that keeps the shape and dtype and gives the same at any width."""
     # Mosaic GPU has no arithmetic on bytes, and no bfloat16 constants.
-    floating = jnp.issubdtype(x.dtype, jnp.floating)
-    wide = x.dtype if x.dtype.itemsize >= 4 else jnp.float32 if floating else jnp.int32
+    widened = jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32
+    wide = x.dtype if x.dtype.itemsize >= 4 else widened
 
-    def body(pieces: list[Piece], read: Any, write: Any) -> None:
+    def body(pieces: list[Piece], read: Reader, write: dict[str, Writer]) -> None:
         for piece in pieces:
             write["y"](piece, function(read(piece).astype(wide)))
 
     def run(x: Array) -> Array:
         width = 16 // x.dtype.itemsize
-        tiles = tiling.elementwise(1, x.size, False, width)
+        tiles = tiling.elementwise(1, x.size, by_column=False, width=width)
         outputs = {"y": Output(FULL, x.dtype)}
-        results = map_tiles(body, x, outputs, x.shape, 0, tiles, "qscale_map", target.interpret)
+        results = map_pieces(body, x, outputs, x.shape, 0, tiles, "qscale_map", lowering.interpret)
         return results["y"].reshape(x.shape)
 
-    return on_shards(run, x) if target.partitioned else run(x)
+    return on_shards(run, x) if lowering.partitioned else run(x)

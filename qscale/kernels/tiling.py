@@ -15,6 +15,8 @@ from typing import Any, Literal
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from qscale.numerics.groups import ceil_divide
+
 THREADS, WARP, WARPS = 128, 32, 4
 WIDTH = 8
 """The usual elements in a vector. Their mask is one byte."""
@@ -25,6 +27,11 @@ fold or random numbers."""
 LONGEST_SHARED_ROW = 2048
 """Beyond this, rounding a row twice takes so many registers that a second kernel is faster."""
 COLUMN_LENGTHS = (16, 32, 64, 128)
+
+_VECTORS_OF_A_THREAD = 4
+_FEWEST_THREADS_ON_A_ROW = 8
+
+Pools = Literal["row", "column"] | None
 
 
 def _floor_power(n: int) -> int:
@@ -53,13 +60,13 @@ class Tiling:
     tile: tuple[int, int, int]
     threads: tuple[int, int]
     warps: tuple[int, int]
-    pools: Literal["row", "column"] | None = None
+    pools: Pools = None
 
     @property
     def padded(self) -> tuple[int, int, int]:
         """The three-axis shape that the kernel sees."""
         rows, vectors, width = self.tile
-        return max(self.rows, rows), max(-(-self.columns // width), vectors), width
+        return max(self.rows, rows), max(ceil_divide(self.columns, width), vectors), width
 
     @property
     def pads(self) -> bool:
@@ -69,7 +76,8 @@ class Tiling:
     @property
     def grid(self) -> tuple[int, int]:
         """The number of tiles down and across."""
-        return -(-self.padded[0] // self.tile[0]), -(-self.padded[1] // self.tile[1])
+        rows, vectors, _ = self.padded
+        return ceil_divide(rows, self.tile[0]), ceil_divide(vectors, self.tile[1])
 
     @property
     def pieces(self) -> list[tuple[int, int]]:
@@ -81,7 +89,8 @@ class Tiling:
     @property
     def layout(self) -> Any:
         """The register layout of a tile."""
-        width, lanes = self.tile[2], [t // w for t, w in zip(self.threads, self.warps)]
+        width = self.tile[2]
+        lanes = [threads // warps for threads, warps in zip(self.threads, self.warps)]
         tiling = plgpu.Tiling(((*self.threads, width), (*lanes, width), (width,)))
         layout = mgpu.TiledLayout(tiling, (-7, -6), (-4, -3), -1, _check_canonical=False)
         layout = layout.canonicalize()
@@ -91,34 +100,52 @@ class Tiling:
 
 
 def _spread(
-    rows: int, columns: int, across: int, vectors: int, each: int, width: int, pools: Any = None
+    rows: int, columns: int, *, across: int, vectors: int, width: int, pools: Pools = None
 ) -> Tiling:
-    """A tiling with `across` threads on a row, in which a thread holds about `each` vectors."""
-    down, warps = THREADS // across, max(across // WARP, 1)
-    repeats = max(min(each // -(-vectors // across), rows // down), 1)
-    tile = (down * repeats, vectors, width)
-    return Tiling(rows, columns, tile, (down, across), (WARPS // warps, warps), pools)
+    """A tiling with `across` threads on a row of `vectors`, and rows enough to keep each busy."""
+    down = THREADS // across
+    vectors_of_a_row = ceil_divide(vectors, across)
+    rows_of_a_thread = max(min(_VECTORS_OF_A_THREAD // vectors_of_a_row, rows // down), 1)
+    warps_across = max(across // WARP, 1)
+    return Tiling(
+        rows,
+        columns,
+        tile=(down * rows_of_a_thread, vectors, width),
+        threads=(down, across),
+        warps=(WARPS // warps_across, warps_across),
+        pools=pools,
+    )
 
 
 def elementwise(rows: int, columns: int, by_column: bool, width: int) -> Tiling:
     """Tiles with no groups. They are tall if `by_column`, so as to reuse a column's operands."""
-    vectors = -(-columns // width)
+    vectors = ceil_divide(columns, width)
     if by_column and rows >= 32:
         across = min(_floor_power(vectors), WARP)
-        return _spread(rows, columns, across, across, 4, width)
+        return _spread(rows, columns, across=across, vectors=across, width=width)
     across = min(_floor_power(vectors), THREADS)
-    return _spread(rows, columns, across, across * min(vectors // across, 4), 4, width)
+    each = min(vectors // across, _VECTORS_OF_A_THREAD)
+    return _spread(rows, columns, across=across, vectors=across * each, width=width)
 
 
 def by_row(rows: int, columns: int, width: int) -> Tiling:
     """Tiles of whole rows."""
-    vectors = -(-columns // width)
-    across = min(max(_ceil_power(-(-vectors // 4)), min(_floor_power(vectors), 8)), THREADS)
-    return _spread(rows, columns, across, vectors, 4, width, "row")
+    vectors = ceil_divide(columns, width)
+    enough_for_the_row = _ceil_power(ceil_divide(vectors, _VECTORS_OF_A_THREAD))
+    fewest = min(_floor_power(vectors), _FEWEST_THREADS_ON_A_ROW)
+    across = min(max(enough_for_the_row, fewest), THREADS)
+    return _spread(rows, columns, across=across, vectors=vectors, width=width, pools="row")
 
 
 def by_column(rows: int, columns: int, length: int) -> Tiling:
     """Tiles of `length` rows, one of `COLUMN_LENGTHS`. No column is split between warps."""
     down = length // 8
     across = THREADS // down
-    return Tiling(rows, columns, (length, across, WIDTH), (down, across), (1, WARPS), "column")
+    return Tiling(
+        rows,
+        columns,
+        tile=(length, across, WIDTH),
+        threads=(down, across),
+        warps=(1, WARPS),
+        pools="column",
+    )

@@ -142,7 +142,9 @@ def round_levels(
     if not request.masks:
         return levels, None
     inside = jnp.abs(x) <= 1 if binary else rule.inside(x, v, state, grid)
-    return levels, (rounded >= low) & (rounded <= high) if inside is None else inside
+    if inside is None:
+        inside = (rounded >= low) & (rounded <= high)
+    return levels, inside
 
 
 def store_scale(scale: Scale, groups: Groups, request: Request) -> Scale:
@@ -216,7 +218,8 @@ def carrier(x: Array, encoded: Encoded, state: State, request: Request, examples
     routed = quantizer.gradient.route(x, Rounded(scaled, coded.levels, encoded.mask))
     if not isinstance(quantizer.rule, LearnedRule):
         return routed
-    count = x.size // max(examples * next(iter(state.values())).size, 1)
+    groups = next(iter(state.values())).size
+    count = x.size // max(examples * groups, 1)
     partials = quantizer.rule.partials(
         fixed, scaled, lax.stop_gradient(state), quantizer.grid, count
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -98,7 +98,7 @@ def _lean(x: Array, error: Array) -> Array:
     return x
 
 
-def _lean_backward(error: Array, cotangent: Array) -> tuple[Array, Any]:
+def _lean_backward(error: Array, cotangent: Array) -> tuple[Array, None]:
     wide = widen(cotangent)
     return (wide + jnp.abs(wide) * error.astype(wide.dtype)).astype(cotangent.dtype), None
 
@@ -127,7 +127,8 @@ class Ewgs(Estimator):
 
     def route(self, x: Array, rounded: Rounded | None = None) -> Array:
         assert rounded is not None
-        error = jnp.nan_to_num(jnp.clip(rounded.scaled - rounded.levels.astype(jnp.float32), -1, 1))
+        error = rounded.scaled - rounded.levels.astype(jnp.float32)
+        error = jnp.nan_to_num(jnp.clip(error, -1, 1))
         return super().route(_lean(x, self.delta * error), rounded)
 
 

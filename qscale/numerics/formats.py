@@ -7,11 +7,11 @@ bodies call these methods.
 import abc
 import dataclasses
 import itertools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 TINY = float(np.finfo(np.float32).tiny)
 HUGE = float(np.finfo(np.float32).max)
@@ -76,7 +76,7 @@ class Format(abc.ABC):
         return -self.high
 
     @property
-    def native(self) -> Any:
+    def native(self) -> DTypeLike | None:
         """The dtype whose values are exactly the codes, or None if codes are bit-packed."""
         return None
 
@@ -86,11 +86,11 @@ class Format(abc.ABC):
         return self.native is not None and jnp.issubdtype(self.native, jnp.floating)
 
     @property
-    def code_dtype(self) -> Any:
+    def code_dtype(self) -> DTypeLike:
         """The dtype of an unpacked code, and of a zero point."""
         return self.level_dtype(shifted=False)
 
-    def level_dtype(self, shifted: bool) -> Any:
+    def level_dtype(self, shifted: bool) -> DTypeLike:
         """The narrowest dtype that holds every level, less a zero point if `shifted`."""
         return self.native or jnp.float32
 
@@ -122,15 +122,15 @@ class Integer(Format):
         return -self.high - 1 if self.signed else 0
 
     @property
-    def native(self) -> Any:
+    def native(self) -> DTypeLike | None:
         return jnp.dtype(self.name) if self.bits in (8, 16) else None
 
     @property
-    def code_dtype(self) -> Any:
+    def code_dtype(self) -> DTypeLike:
         kind = "int" if self.signed else "uint"
         return jnp.dtype(f"{kind}{8 if self.bits <= 8 else 16}")
 
-    def level_dtype(self, shifted: bool) -> Any:
+    def level_dtype(self, shifted: bool) -> DTypeLike:
         largest = 2**self.bits - 1 if shifted else self.high
         return jnp.int8 if largest <= 127 else jnp.float32
 
@@ -159,7 +159,7 @@ class Binary(Format):
     def high(self) -> float:
         return 1
 
-    def level_dtype(self, shifted: bool) -> Any:
+    def level_dtype(self, shifted: bool) -> DTypeLike:
         return jnp.int8
 
     def round(self, v: Array, u: Array | None = None) -> Array:
@@ -179,14 +179,14 @@ class Float(Format):
     mantissa: int
     min_exponent: int
     largest: float
-    dtype: Any = None
+    dtype: DTypeLike | None = None
 
     @property
     def high(self) -> float:
         return self.largest
 
     @property
-    def native(self) -> Any:
+    def native(self) -> DTypeLike | None:
         return self.dtype
 
     def step_exponent(self, v: Array) -> Array:
@@ -225,7 +225,7 @@ class Table(Format):
     def high(self) -> float:
         return self.levels[-1]
 
-    def _pick(self, v: Array, u: Array | None, choices: Any) -> Array:
+    def _pick(self, v: Array, u: Array | None, choices: np.ndarray) -> Array:
         result = jnp.full(v.shape, choices[0])
         pairs = itertools.pairwise(np.array(self.levels, np.float32))
         for (below, above), choice in zip(pairs, choices[1:]):

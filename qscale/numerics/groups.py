@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,18 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 Axes = tuple[int, ...]
+Shape = tuple[int, ...]
 T = TypeVar("T")
 
 
-def is_known(*sizes: Any) -> bool:
+def is_known(*sizes: int) -> bool:
     """Whether these are numbers, and not the symbolic sizes of `jax.export`."""
     return not any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def ceil_divide(count: int, size: int) -> int:
+    """How many parts of `size` hold `count` things. `count` may be symbolic."""
+    return -(-count // size)
 
 
 def canonical_axes(axis: int | Sequence[int], ndim: int) -> Axes:
@@ -42,7 +48,7 @@ class Groups:
         granularity: "axis" for a group a row, "tensor", or the length of a block within a row.
     """
 
-    shape: tuple[int, ...]
+    shape: Shape
     axes: Axes
     granularity: str | int = "axis"
 
@@ -68,20 +74,20 @@ class Groups:
         """The axis of the flat view that rows run along."""
         return self.axes[0] if self.axes else len(self.shape)
 
-    def flat_shape(self, length: int) -> tuple[int, ...]:
+    def flat_shape(self, length: int) -> Shape:
         """The flat view's shape, with rows of `length`."""
         kept = [n for a, n in enumerate(self.shape) if a not in self.axes]
         return (*kept[: self.position], length, *kept[self.position :])
 
-    def shape_with_rows(self, size: int) -> tuple[int, ...]:
+    def shape_with_rows(self, size: int) -> Shape:
         """The array's shape, with `size` on each axis that rows run along."""
         return tuple(size if a in self.axes else n for a, n in enumerate(self.shape))
 
     @property
-    def scale_shape(self) -> tuple[int, ...]:
+    def scale_shape(self) -> Shape:
         """A shape that broadcasts against the array; with blocks, the flat view's."""
         if self.block:
-            return self.flat_shape(-(-self.length // self.block))
+            return self.flat_shape(ceil_divide(self.length, self.block))
         return tuple(1 if a in self.span else n for a, n in enumerate(self.shape))
 
     @property

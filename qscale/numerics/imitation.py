@@ -61,4 +61,4 @@ def encode_like(x: Array, model: QArray, axes: Axes) -> QArray:
     if format.native:
         packed = coded.pack()
         return dataclasses.replace(packed, codes=packed.codes.astype(model.codes.dtype))
-    return coded.pack(model.codes.dtype.type if groups.length == model.groups.length else None)
+    return coded.pack(model.codes.dtype if groups.length == model.groups.length else None)

@@ -5,12 +5,12 @@ plane is packed by itself, and the planes are concatenated.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from qscale.numerics.groups import is_known
+from qscale.numerics.groups import ceil_divide, is_known
 
 
 def _planes(bits: int) -> Iterator[tuple[int, int]]:
@@ -22,25 +22,25 @@ def _planes(bits: int) -> Iterator[tuple[int, int]]:
             start += width
 
 
-def word_dtype(length: int, bits: int) -> Any:
+def word_dtype(length: int, bits: int) -> DTypeLike:
     """uint32, which computes fastest, unless its padding would add over 1% to uint8's size."""
     if not is_known(length):
         return jnp.uint32
     in_bytes = packed_length(length, bits, jnp.uint8)
-    return (
-        jnp.uint32 if 4 * packed_length(length, bits, jnp.uint32) <= 1.01 * in_bytes else jnp.uint8
-    )
+    in_words = 4 * packed_length(length, bits, jnp.uint32)
+    return jnp.uint32 if in_words <= 1.01 * in_bytes else jnp.uint8
 
 
-def packed_length(length: int, bits: int, word: Any) -> int:
+def packed_length(length: int, bits: int, word: DTypeLike) -> int:
     """How many words hold `length` codes."""
-    return sum(-(-length // (jnp.iinfo(word).bits // width)) for _, width in _planes(bits))
+    word_bits = jnp.iinfo(word).bits
+    return sum(ceil_divide(length, word_bits // width) for _, width in _planes(bits))
 
 
-def pack(codes: Array, bits: int, axis: int, word: Any) -> Array:
+def pack(codes: Array, bits: int, axis: int, word: DTypeLike) -> Array:
     """Packs the low `bits` bits of integer or boolean `codes`. Padding bits are zero."""
     before, length, after = codes.shape[:axis], codes.shape[axis], codes.shape[axis + 1 :]
-    planes = []
+    planes, word = [], jnp.dtype(word).type
     for start, width in _planes(bits):
         count = jnp.iinfo(word).bits // width
         plane = (codes >> start if start else codes).astype(word) & word(2**width - 1)
@@ -76,4 +76,5 @@ def pack_mask(mask: Array) -> Array:
 
 def unpack_mask(words: Array, shape: tuple[int, ...]) -> Array:
     """The booleans of `shape` that `pack_mask` packed."""
-    return (unpack(words, 1, words.ndim - 1, shape[-1] if shape else 1) != 0).reshape(shape)
+    bits = unpack(words, 1, words.ndim - 1, length=shape[-1] if shape else 1)
+    return (bits != 0).reshape(shape)

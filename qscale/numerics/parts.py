@@ -1,13 +1,15 @@
-"""The shapes and dtypes that the arrays of one `QArray` may have."""
+"""The arrays of one `QArray`: the shapes and dtypes they may have, and how codes lie in them."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
 
 from qscale.numerics import packing
 from qscale.numerics.formats import Format, Integer
-from qscale.numerics.groups import Groups
+from qscale.numerics.groups import Groups, Shape
 
 PARTS = ("codes", "scale", "zero_point", "tensor_scale")
 WIDE_FLOATS = ("float32", "bfloat16", "float16", "float64")
@@ -19,7 +21,7 @@ HOW_TO_CAST = (
 
 
 class _Expected(NamedTuple):
-    shape: tuple[int, ...]
+    shape: Shape
     dtypes: tuple[str, ...]
 
 
@@ -31,7 +33,7 @@ def code_dtypes(format: Format) -> tuple[str, ...]:
     return tuple(dict.fromkeys((own, *WIDE_FLOATS))) if format.holds_nan else (own,)
 
 
-def code_shape(format: Format, groups: Groups, word: Any) -> tuple[int, ...]:
+def code_shape(format: Format, groups: Groups, word: DTypeLike) -> Shape:
     """The shape of one array's codes. `word` is their dtype, if they are packed into words."""
     if format.native:
         kept = (size for axis, size in enumerate(groups.shape) if axis not in groups.axes)
@@ -40,7 +42,26 @@ def code_shape(format: Format, groups: Groups, word: Any) -> tuple[int, ...]:
     return groups.flat_shape(packing.packed_length(groups.length, format.bits, word))
 
 
-def _expected(format: Format, groups: Groups, word: Any) -> dict[str, _Expected]:
+def pack_codes(
+    unpacked: Array, format: Format, groups: Groups, word: DTypeLike | None = None
+) -> Array:
+    """`QArray.codes`, given one code for each element. `word` replaces the usual dtype of words."""
+    flat = groups.flatten(unpacked)
+    if format.native:
+        return jnp.moveaxis(flat.astype(format.native), groups.position, -1)
+    word = word or packing.word_dtype(groups.length, format.bits)
+    return packing.pack(format.encode(flat), format.bits, groups.position, word)
+
+
+def unpack_codes(codes: Array, format: Format, groups: Groups) -> Array:
+    """One code for each element, in the array's own shape."""
+    if format.native:
+        return groups.unflatten(jnp.moveaxis(codes, -1, groups.position))
+    patterns = packing.unpack(codes, format.bits, groups.position, groups.length)
+    return groups.unflatten(format.decode(patterns))
+
+
+def _expected(format: Format, groups: Groups, word: DTypeLike) -> dict[str, _Expected]:
     return {
         "codes": _Expected(code_shape(format, groups, word), code_dtypes(format)),
         "scale": _Expected(groups.scale_shape, SCALE_DTYPES),

@@ -7,15 +7,20 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax.core import meta
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from qscale.numerics import foreign, indexing, packing
+from qscale.numerics import foreign, guards, indexing
 from qscale.numerics.formats import FORMATS, Format
-from qscale.numerics.groups import Axes, Groups
-from qscale.numerics.parts import HOW_TO_CAST, PARTS, code_dtypes, code_shape
+from qscale.numerics.groups import Axes, Groups, Shape
+from qscale.numerics.parts import (
+    HOW_TO_CAST,
+    PARTS,
+    code_dtypes,
+    code_shape,
+    pack_codes,
+    unpack_codes,
+)
 from qscale.numerics.rows import from_rows, to_rows
 from qscale.numerics.scales import Scale
 
@@ -29,50 +34,19 @@ def full_step(scale: Scale, groups: Groups) -> Array | None:
     if scale.step is None:
         return None
     step = scale.step.astype(jnp.float32)
-    return groups.expand(step if scale.tensor is None else step * scale.tensor.astype(jnp.float32))
+    if scale.tensor is not None:
+        step = step * scale.tensor.astype(jnp.float32)
+    return groups.expand(step)
 
 
-def to_values(levels: Array, step: Array | None, dtype: Any) -> Array:
+def to_values(levels: Array, step: Array | None, dtype: DTypeLike) -> Array:
     """levels * step, saturating in `dtype`."""
     values = levels.astype(jnp.float32)
     if step is None and jnp.finfo(dtype).bits >= 32:
         return values.astype(dtype)
     largest = min(float(jnp.finfo(dtype).max), float(jnp.finfo(jnp.float32).max))
-    return jnp.clip(values if step is None else values * step, -largest, largest).astype(dtype)
-
-
-def _is_float_array(part: Any) -> bool:
-    part = part.value if isinstance(part, meta.Partitioned) else part
-    return isinstance(part, Array | np.ndarray) and jnp.issubdtype(part.dtype, jnp.floating)
-
-
-def _blanked(part: Any, shapes: list[tuple[int, ...]]) -> Any:
-    """False in place of an array that ends in one of `shapes`. A norm or a mean of it stays."""
-
-    def blank(x: Any) -> Any:
-        fits = any(x.shape[x.ndim - len(shape) :] == shape for shape in shapes)
-        zeros_like = np.zeros_like if isinstance(x, np.ndarray) else jnp.zeros_like
-        return zeros_like(x, bool) if fits else x
-
-    return jax.tree.map(blank, part)
-
-
-@jax.custom_jvp
-def _untrainable(part: Array) -> Array:
-    return part
-
-
-@_untrainable.defjvp
-def _refuse_gradient(primals: tuple[Array], tangents: Any) -> Any:
-    raise TypeError(
-        f"A QArray cannot be differentiated with respect to its {primals[0].dtype} codes or "
-        "scales: an optimizer turns even their zero gradient into NaN. Take the gradient with "
-        "respect to the other variables only."
-    )
-
-
-def _frozen_if_8_bit(part: Array) -> Array:
-    return _untrainable(part) if part.dtype.itemsize == 1 else part
+    scaled = values if step is None else values * step
+    return jnp.clip(scaled, -largest, largest).astype(dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -101,17 +75,17 @@ class QArray:
     tensor_scale: Array | None
     format: Format = _static()
     groups: Groups = _static()
-    dtype: Any = _static()
+    dtype: jnp.dtype = _static()
 
     def __post_init__(self) -> None:
         # `jax.tree.map` rebuilds a QArray around an optimizer's updates, or around a cast. Floats
         # in place of integers are no codes, and adding even 0.0 to a word loses its low bits. So
         # they become False, which adds exactly, and which `unpack` refuses.
-        if _is_float_array(self.codes) and not self.format.holds_nan:
+        if guards.is_float_array(self.codes) and not self.format.holds_nan:
             shapes = [code_shape(self.format, self.groups, w) for w in (jnp.uint8, jnp.uint32)]
-            object.__setattr__(self, "codes", _blanked(self.codes, shapes))
-        if _is_float_array(self.zero_point):
-            blanked = _blanked(self.zero_point, [self.groups.scale_shape])
+            object.__setattr__(self, "codes", guards.blanked(self.codes, shapes))
+        if guards.is_float_array(self.zero_point):
+            blanked = guards.blanked(self.zero_point, [self.groups.scale_shape])
             object.__setattr__(self, "zero_point", blanked)
 
     @classmethod
@@ -149,7 +123,9 @@ class QArray:
         unpacked, scales, element, groups = foreign.checked(
             codes, scale, zero_point, format, axis, granularity
         )
-        return cls(_packed(unpacked, element, groups), *scales, element, groups, jnp.dtype(dtype))
+        return cls(
+            pack_codes(unpacked, element, groups), *scales, element, groups, jnp.dtype(dtype)
+        )
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -157,7 +133,7 @@ class QArray:
         return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         """The shape of the array that it stands for, with the axes of a stack first."""
         return self.stack_shape + self.groups.shape
 
@@ -177,7 +153,7 @@ class QArray:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     @property
-    def stack_shape(self) -> tuple[int, ...]:
+    def stack_shape(self) -> Shape:
         """The leading axes that `nn.scan` or `vmap` added to the leaves."""
         # The codes may be in a Flax box, or be no array: `jax.tree.map` puts anything there.
         leaves = jax.tree.leaves(self.codes)
@@ -198,9 +174,10 @@ class QArray:
         The zero point is not subtracted: the values are (levels - zero_point) * scale.
         """
         whole = self.unboxed().unstacked()
-        return whole._unpacked(whole._usable_codes()).astype(self.format.code_dtype)
+        unpacked = unpack_codes(whole._usable_codes(), whole.format, whole.groups)
+        return unpacked.astype(self.format.code_dtype)
 
-    def astype(self, dtype: Any) -> "QArray":
+    def astype(self, dtype: DTypeLike) -> "QArray":
         """The same codes and scales, for values of the float `dtype`."""
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(
@@ -208,7 +185,7 @@ class QArray:
             )
         return dataclasses.replace(self, dtype=jnp.dtype(dtype))
 
-    def dtype_beside(self, other: Any) -> Any:
+    def dtype_beside(self, other: DTypeLike) -> DTypeLike:
         """The dtype that it counts as, where it meets an array of dtype `other`.
 
         Codes have no float precision to keep, so float32 gives way to a 16-bit float.
@@ -217,9 +194,10 @@ class QArray:
         return jnp.dtype(other if gives_way else self.dtype)
 
     @property
-    def lookup_dtype(self) -> Any:
+    def lookup_dtype(self) -> DTypeLike:
         """The dtype of a table's rows, which meet no other array: bfloat16 after a cast to it."""
-        floats = [self.scale, self.tensor_scale, self.codes if self.format.bits == 8 else None]
+        fp8_codes = self.codes if self.format.bits == 8 else None
+        floats = self.scale, self.tensor_scale, fp8_codes
         cast = any(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves(floats))
         return self.dtype_beside(jnp.bfloat16) if cast else self.dtype
 
@@ -246,7 +224,7 @@ class QArray:
         """The same codes and zero points, with scale 1."""
         return dataclasses.replace(self, scale=None, tensor_scale=None)
 
-    def _with_scales_of_shape(self, shape: tuple[int, ...], groups: Groups) -> "QArray":
+    def _with_scales_of_shape(self, shape: Shape, groups: Groups) -> "QArray":
         scale, zero_point = jax.tree.map(
             lambda part: part if part.shape == shape else jnp.broadcast_to(part, shape),
             (self.scale, self.zero_point),
@@ -268,7 +246,7 @@ class QArray:
             assert whole.scale is not None and whole.tensor_scale is not None
             own_axes = range(whole.tensor_scale.ndim, whole.scale.ndim)
             outer = jnp.expand_dims(whole.tensor_scale.astype(jnp.float32), own_axes)
-            scale = _frozen_if_8_bit(whole.scale).astype(jnp.float32) * outer
+            scale = guards.frozen_if_8_bit(whole.scale).astype(jnp.float32) * outer
             whole = dataclasses.replace(whole, scale=scale, tensor_scale=None)
         if by_tensor:
             return whole._with_scales_of_shape(groups.scale_shape, groups)
@@ -348,7 +326,7 @@ class QArray:
         unpacked = self.levels[index]
         groups = Groups(unpacked.shape, ())
         scale, zero_point = jax.tree.map(for_each_element, (self.scale, self.zero_point))
-        codes = _packed(unpacked, self.format, groups)
+        codes = pack_codes(unpacked, self.format, groups)
         return QArray(codes, scale, zero_point, self.tensor_scale, self.format, groups, self.dtype)
 
     # Python would iterate by `__getitem__` without end, since JAX clamps an index.
@@ -366,28 +344,20 @@ class QArray:
             raise TypeError(f"The codes of {self} have been cast to {dtype}. {HOW_TO_CAST}")
         if not format.holds_nan:
             return codes
-        codes = jax.lax.stop_gradient(_frozen_if_8_bit(codes))
+        codes = jax.lax.stop_gradient(guards.frozen_if_8_bit(codes))
         if codes.dtype == format.native:
             return codes
         # bfloat16 rounds float16's largest level up, and out of its range.
         return jnp.clip(codes.astype(jnp.float32), format.low, format.high).astype(format.native)
 
-    def _unpacked(self, codes: Array) -> Array:
-        """One code for each element, in the array's own shape."""
-        format, groups = self.format, self.groups
-        if format.native:
-            return groups.unflatten(jnp.moveaxis(codes, -1, groups.position))
-        patterns = packing.unpack(codes, format.bits, groups.position, groups.length)
-        return groups.unflatten(format.decode(patterns))
-
     def unpack(self) -> "Coded":
         """The levels and scales of one array, ready to compute with."""
         format, groups, codes = self.format, self.groups, self._usable_codes()
-        levels = self._unpacked(codes)
+        levels = unpack_codes(codes, format, groups)
         if self.zero_point is not None:
             levels = levels.astype(jnp.int32) - groups.expand(self.zero_point.astype(jnp.int32))
         levels = levels.astype(format.level_dtype(self.zero_point is not None))
-        step = None if self.scale is None else _frozen_if_8_bit(self.scale)
+        step = None if self.scale is None else guards.frozen_if_8_bit(self.scale)
         scale = Scale(step, self.zero_point, self.tensor_scale)
         return Coded(levels, scale, codes, format, groups, self.dtype)
 
@@ -408,16 +378,7 @@ class QArray:
         return f"QArray({self.format.name}, shape={self.shape}, dtype={jnp.dtype(self.dtype)})"
 
 
-def _packed(unpacked: Array, format: Format, groups: Groups, word: Any = None) -> Array:
-    """`QArray.codes`, given one code for each element. `word` replaces the usual dtype of words."""
-    flat = groups.flatten(unpacked)
-    if format.native:
-        return jnp.moveaxis(flat.astype(format.native), groups.position, -1)
-    word = word or packing.word_dtype(groups.length, format.bits)
-    return packing.pack(format.encode(flat), format.bits, groups.position, word)
-
-
-def product_dtype(dtype: Any, kernel: Array | QArray) -> Any:
+def product_dtype(dtype: DTypeLike, kernel: Array | QArray) -> DTypeLike:
     """The dtype in which an activation of `dtype` is multiplied by `kernel`."""
     own = kernel.dtype_beside(dtype) if isinstance(kernel, QArray) else kernel.dtype
     return jnp.promote_types(dtype, own)
@@ -439,10 +400,10 @@ class Coded:
     codes: Array | None
     format: Format = _static()
     groups: Groups = _static()
-    dtype: Any = _static()
+    dtype: jnp.dtype = _static()
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         """The array's shape."""
         return self.groups.shape
 
@@ -461,7 +422,7 @@ class Coded:
         format = FORMATS["ternary"] if self.format.name == "binary" else self.format
         return dataclasses.replace(self, levels=levels, codes=None, format=format)
 
-    def values(self, dtype: Any = None) -> Array:
+    def values(self, dtype: DTypeLike | None = None) -> Array:
         """The dequantized array."""
         if self.format.bits == 32:
             return self.levels.astype(dtype or self.dtype)
@@ -474,12 +435,12 @@ class Coded:
             return self  # These are the codes, and in the layout that the backward products want.
         return self.pack()
 
-    def pack(self, word: Any = None) -> QArray:
+    def pack(self, word: DTypeLike | None = None) -> QArray:
         """The stored form. `word` replaces the usual dtype of the words that hold narrow codes."""
         format, groups, codes = self.format, self.groups, self.codes
         if codes is None:
             levels, zero_point = self.levels, self.scale.zero_point
             if zero_point is not None:
                 levels = levels.astype(jnp.int32) + groups.expand(zero_point.astype(jnp.int32))
-            codes = _packed(levels, format, groups, word)
+            codes = pack_codes(levels, format, groups, word)
         return QArray(codes, *self.scale, format, groups, self.dtype)

@@ -19,7 +19,7 @@ class _Unchosen(str):
     """A default that a role in a `QuantConfig` may replace with its own."""
 
 
-def _look_up(field: str, value: Any, named: Mapping[str, T], base: type, others: str) -> T:
+def _look_up(field: str, value: object, named: Mapping[str, T], base: type, others: str) -> T:
     if isinstance(value, base):
         if type(value).__hash__ is None:
             raise TypeError(f"{field}={value!r} must be hashable: make it a frozen dataclass.")
@@ -30,7 +30,7 @@ def _look_up(field: str, value: Any, named: Mapping[str, T], base: type, others:
     raise error(f"Unknown {field} {value!r}. Choose {', '.join(map(repr, named))}, {others}.")
 
 
-def _check_format(name: Any) -> None:
+def _check_format(name: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f"A format is a name such as 'int8', got {name!r}.")
     if name == "int1":

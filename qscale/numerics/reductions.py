@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from qscale import compat
 from qscale.numerics.formats import TINY, nan_unless
-from qscale.numerics.groups import Axes
+from qscale.numerics.groups import Axes, ceil_divide
 
 
 def _restore_nan(result: Array, x: Array, axes: Axes) -> Array:
@@ -30,7 +30,8 @@ def _block_absmax(x: Array, axis: int) -> Array:
 
     Without their signs, floats are in the order of their bits, with NaN last.
     """
-    parts = jnp.split(lax.bitcast_convert_type(x, jnp.int32), -(-x.shape[axis] // 32), axis)
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    parts = jnp.split(bits, ceil_divide(x.shape[axis], 32), axis)
     largest = [(part & 0x7FFFFFFF).max(axis, keepdims=True) for part in parts]
     return lax.bitcast_convert_type(functools.reduce(jnp.maximum, largest), jnp.float32)
 

@@ -4,10 +4,11 @@ import abc
 import dataclasses
 import math
 import numbers
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from qscale.numerics import reductions
 from qscale.numerics.formats import (
@@ -46,7 +47,7 @@ class Scale(NamedTuple):
     tensor: Array | None = None
 
 
-def require_positive(name: str, value: Any, most: float = HUGE) -> None:
+def require_positive(name: str, value: object, most: float = HUGE) -> None:
     """Raises unless `value` is a number in (0, most]."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}.")
@@ -77,7 +78,7 @@ class ScaleRule(abc.ABC):
     measured: ClassVar[bool] = True
     collection: ClassVar[str | None] = None
     narrow: ClassVar[bool] = True
-    step_dtype: ClassVar[Any] = jnp.float32
+    step_dtype: ClassVar[DTypeLike] = jnp.float32
 
     def check(self, format: Format) -> None:
         """Raises a ValueError if the rule makes no sense for `format`."""
@@ -166,15 +167,19 @@ class MinMax(ScaleRule):
         below, above, steps = state["below"], state["above"], grid.high - grid.low
         # In halves, since the width of a finite range can overflow.
         width, larger = below + above, jnp.maximum(below, above)
-        half = jnp.where(width <= HUGE, jnp.maximum(width / 2, jnp.minimum(larger, TINY)), larger)
+        is_finite = width <= HUGE
+        never_zero = jnp.maximum(width / 2, jnp.minimum(larger, TINY))
+        half = jnp.where(is_finite, never_zero, larger)
         step = step_for(half, steps / 2)
         zero = round_to_integer(below / jnp.maximum(step, TINY))
         if grid.covering and steps > 1:
             # Rounding the zero point shifts the grid. Widen it, as clipping an end is a bias.
             zero = jnp.clip(zero, _one_if_positive(below), steps - _one_if_positive(above))
-            needed = jnp.maximum(below / jnp.maximum(zero, 1), above / jnp.maximum(steps - zero, 1))
-            step = jnp.maximum(step, needed)
-        return Scale(step, jnp.where(zero > 0, jnp.minimum(zero, steps), 0) + grid.low)
+            reaches_below = below / jnp.maximum(zero, 1)
+            reaches_above = above / jnp.maximum(steps - zero, 1)
+            step = jnp.maximum(step, jnp.maximum(reaches_below, reaches_above))
+        zero = jnp.where(zero > 0, jnp.minimum(zero, steps), 0)  # Unlike a clip, it drops NaN.
+        return Scale(step, zero + grid.low)
 
     def clips(self, grid: Grid) -> bool:
         return False

@@ -117,7 +117,8 @@ def _share_of_least_error(v: Array, axes: Axes, grid: Grid) -> Array:
 
     shares = 2 ** (-np.arange(1, _SHARES_AN_OCTAVE * _OCTAVES + 1) / _SHARES_AN_OCTAVE)
     first = error(jnp.float32(1))
-    return lax.scan(try_next, (first, jnp.ones_like(first)), jnp.float32(shares))[0][1]
+    (_, best_share), _ = lax.scan(try_next, (first, jnp.ones_like(first)), jnp.float32(shares))
+    return best_share
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,8 @@ from jax.interpreters import ad, batching, mlir
 from qscale.numerics.formats import widen
 from qscale.numerics.packing import pack_mask, unpack_mask
 
+_Pair = tuple[Array, Array]
+
 
 @jax.custom_jvp
 def _with_value(carrier: Array, value: Array) -> Array:
@@ -22,7 +24,7 @@ def _with_value(carrier: Array, value: Array) -> Array:
 
 
 @_with_value.defjvp
-def _with_value_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _with_value_jvp(primals: _Pair, tangents: _Pair) -> tuple[Array, Array]:
     return _with_value(*primals), tangents[0]
 
 
@@ -38,7 +40,7 @@ def scale_tangent(x: Array, slope: Array) -> Array:
 
 
 @scale_tangent.defjvp
-def _scale_tangent_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _scale_tangent_jvp(primals: _Pair, tangents: _Pair) -> tuple[Array, Array]:
     x, slope = primals
     wide = widen(tangents[0])
     tangent = jnp.where(slope.astype(bool), slope.astype(wide.dtype) * wide, 0)
@@ -52,7 +54,7 @@ def mask_tangent(x: Array, mask: Array) -> Array:
 
 
 @mask_tangent.defjvp
-def _mask_tangent_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _mask_tangent_jvp(primals: _Pair, tangents: _Pair) -> tuple[Array, Array]:
     return mask_tangent(*primals), _gate_p.bind(tangents[0], primals[1])
 
 
@@ -86,7 +88,9 @@ def _gate(tangent: Array, mask: Array) -> Array:
     return jnp.where(unpack_mask(mask, tangent.shape), tangent, 0)
 
 
-def _gate_batched(axis: Any, args: Any, dims: Any) -> tuple[Array, int | None]:
+def _gate_batched(
+    axis: Any, args: _Pair, dims: tuple[int | None, int | None]
+) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
         return _gate_p.bind(*args), None
     tangent, mask = (

@@ -4,14 +4,13 @@ The kernels are imported when one is lowered, so a program that uses none never 
 """
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
 
 import jax
 from jax import Array, lax
 
-from qscale.kernels import results
-from qscale.kernels.dispatch import HOPPER, Target, dispatch, gpu_generation
-from qscale.kernels.results import Result, Use
+from qscale.kernels.dispatch import HOPPER, Lowering, dispatch, gpu_generation
+from qscale.kernels.quantizing.variants import Forms, Variant, reference
 from qscale.numerics import encoding
 from qscale.numerics.encoding import Encoded, Request
 from qscale.numerics.groups import is_known
@@ -38,7 +37,7 @@ def kernels_available() -> bool:
     return (gpu_generation() or 0) >= HOPPER
 
 
-def may_use_kernel(implementation: str, work: Any, least: int) -> bool:
+def may_use_kernel(implementation: str, work: int, least: int) -> bool:
     """Whether a kernel is worth asking for, where `"auto"` needs `least` work to take one."""
     if implementation == "auto":
         return is_known(work) and work >= least and gpu_generation() == HOPPER
@@ -50,19 +49,19 @@ def _may_quantize(x: Array, requests: list[Request], implementation: str) -> boo
     return rounds and may_use_kernel(implementation, x.size, _FEWEST_ELEMENTS)
 
 
-def _quantize_kernel(target: Target, x: Array, uses: list[Use]) -> list[Result] | None:
-    from qscale.kernels import policy, quantize
+def _quantize_kernel(lowering: Lowering, x: Array, variants: list[Variant]) -> list[Forms] | None:
+    from qscale.kernels.quantizing import host, policy
 
-    if target.optional and not policy.beats_xla(x, uses, target.wanted):
+    if lowering.optional and not policy.beats_xla(x, variants, lowering.wanted):
         return None
-    return quantize.quantize(x, uses, target)
+    return host.run_variants(x, variants, lowering)
 
 
-def _quantize(x: Array, uses: list[Use], implementation: str) -> list[Result]:
-    return dispatch(results.reference, _quantize_kernel, implementation, x, lax.stop_gradient(uses))
+def _quantize(x: Array, variants: list[Variant], implementation: str) -> list[Forms]:
+    return dispatch(reference, _quantize_kernel, implementation, x, lax.stop_gradient(variants))
 
 
-def _scope(request: Request) -> Any:
+def _scope(request: Request) -> AbstractContextManager[None]:
     return jax.named_scope(f"qscale_quantize_{request.quantizer.format}")
 
 
@@ -73,8 +72,8 @@ def encode(
     with _scope(request):
         if not _may_quantize(x, [request], implementation):
             return encoding.encode(x, state, seed, request)
-        use = Use(None, state, seed, request)
-        return _quantize(x, [use], implementation)[0].encoded(use)
+        variant = Variant(None, state, seed, request)
+        return _quantize(x, [variant], implementation)[0].encoded(variant)
 
 
 def round_trip(
@@ -84,32 +83,35 @@ def round_trip(
     if not _may_quantize(x, [request], implementation):
         encoded = encode(x, state, seed, request, "xla")
         return encoded.coded.values(), encoded
-    use = Use(None, state, seed, request)
+    variant = Variant(None, state, seed, request)
     with _scope(request):
-        (result,) = _quantize(x, [use], implementation)
-    return result.values, result.encoded(use)
+        (result,) = _quantize(x, [variant], implementation)
+    return result.values, result.encoded(variant)
 
 
 def encode_cotangent(
     cotangent: Array,
-    uses: list[tuple[Array | None, Seed | None, Request]],
+    ways: list[tuple[Array | None, Seed | None, Request]],
     implementation: str,
 ) -> list[Encoded]:
     """Quantizes a cotangent once for each (factor to multiply it by first, seed, request)."""
-    each = [Use(fold, {}, seed, request) for fold, seed, request in uses]
-    if not _may_quantize(cotangent, [use.request for use in each], implementation):
-        return [encode(use.folded(cotangent), {}, use.seed, use.request, "xla") for use in each]
-    with _scope(each[0].request):
-        return list(map(Result.encoded, _quantize(cotangent, each, implementation), each))
+    variants = [Variant(fold, {}, seed, request) for fold, seed, request in ways]
+    if not _may_quantize(cotangent, [variant.request for variant in variants], implementation):
+        return [
+            encode(variant.folded(cotangent), {}, variant.seed, variant.request, "xla")
+            for variant in variants
+        ]
+    with _scope(variants[0].request):
+        return list(map(Forms.encoded, _quantize(cotangent, variants, implementation), variants))
 
 
 def pointwise(function: Callable[[Array], Array], x: Array, implementation: str) -> Array:
     """`function(x)` for an elementwise function that keeps the dtype. x carries no gradient."""
 
-    def kernel(target: Target, x: Array) -> Array:
+    def kernel(lowering: Lowering, x: Array) -> Array:
         from qscale.kernels.pointwise import pointwise
 
-        return pointwise(function, x, target)
+        return pointwise(function, x, lowering)
 
     # XLA makes one pass too, and can fuse it with its neighbours.
     if implementation in ("auto", "xla") or not x.size:

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qscale.numerics.groups import Axes
+from qscale.numerics.groups import Axes, Shape
 from qscale.ops.sharding import vary_like
 
-Shape = tuple[int, ...]
 Labels = tuple[Hashable, ...]
 Target = Literal["out", "lhs", "rhs"]
 

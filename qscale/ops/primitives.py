@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qscale.numerics.groups import Axes
-from qscale.ops.bilinear import EXPERT, Bilinear, Labels, Shape, Tensor
+from qscale.numerics.groups import Axes, Shape
+from qscale.ops.bilinear import EXPERT, Bilinear, Labels, Tensor
 from qscale.ops.sharding import explicit_mesh, vary_like
 
 DotNumbers = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]

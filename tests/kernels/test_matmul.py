@@ -10,7 +10,7 @@ from absl.testing import parameterized
 import qscale
 from qscale import compat
 from qscale.kernels import matmul
-from qscale.kernels.dispatch import HOPPER, Target, gpu_generation
+from qscale.kernels.dispatch import HOPPER, Lowering, gpu_generation
 from qscale.ops.bilinear import Pass, Tensor
 from qscale.ops.methods import tensor_cores
 from qscale.ops.methods.job import make_job
@@ -39,7 +39,7 @@ class MatmulTest(parameterized.TestCase):
         a, b = (rng.integers(-128, 128, (n, length), np.int8) for n in (rows, columns))
         down, across = (2.0 ** rng.integers(-8, -4, n).astype(F32) for n in (rows, columns))
         with on_gpu_or_simulated():
-            got = matmul.scaled_matmul(a, b, down, across, dtype, matmul.Tiles(blocks=blocks))
+            got = matmul.scaled_matmul(a, b, down, across, dtype, matmul.Schedule(blocks=blocks))
         expected = (a.astype(float) @ b.T.astype(float)).astype(F32) * down[:, None] * across
         np.testing.assert_array_equal(got.astype(F32), expected.astype(dtype).astype(F32))
 
@@ -52,9 +52,9 @@ class MatmulTest(parameterized.TestCase):
             qscale.quantize(normal(t.shape, seed=i), "int8", axis=t.labels.index("k")).unpack()
             for i, t in enumerate(tensors[:2])
         )
-        target = Target(interpret=False, partitioned=False, optional=False, wanted=True)
+        lowering = Lowering(interpret=False, partitioned=False, optional=False, wanted=True)
         with on_gpu_or_simulated():
-            got = tensor_cores.kernel(target, make_job(product, a, b, F32, F32, 0.5, "pallas"))
+            got = tensor_cores.kernel(lowering, make_job(product, a, b, F32, F32, 0.5, "pallas"))
         values = (np.asarray(x.values(), float) for x in (a, b))
         assert_close(got, jnp.asarray(np.einsum(f"akb,kn->{out}", *values) / 2, F32), 1e-6)
 

@@ -9,7 +9,7 @@ from absl.testing import parameterized
 
 import qscale
 from qscale import Quantizer
-from qscale.kernels.tiles import FULL, Piece
+from qscale.kernels.pieces import FULL, Piece
 from qscale.numerics.encoding import Request
 from qscale.numerics.random import make_seed
 from qscale.ops import backend

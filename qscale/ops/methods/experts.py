@@ -5,7 +5,6 @@ from collections.abc import Hashable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qscale import compat
 from qscale.numerics.groups import Axes
 from qscale.ops.bilinear import EXPERT
 from qscale.ops.methods.job import Job
@@ -17,17 +16,6 @@ from qscale.ops.sharding import vary_like
 def applies(job: Job) -> bool:
     """Whether `multiply` can do the job."""
     return isinstance(job.product.op, RaggedDot) and job.on_int8 and fits_int32(job)
-
-
-def is_fast_on_cpu(job: Job) -> bool:
-    """Whether it applies, and the CPU is faster in it than in floats."""
-    transposed = job.product.target == "rhs"
-    return applies(job) and not (transposed and compat.CPU_SLOW_TRANSPOSED_INT8)
-
-
-def is_safe_on_cuda(job: Job) -> bool:
-    """Whether it applies, and XLA will not double the sums."""
-    return applies(job) and not compat.CUDA_DOUBLES_8_BIT_SUMS
 
 
 def multiply(job: Job) -> Array:

@@ -1,30 +1,53 @@
 """Products in floats, which every job can be."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from qscale.numerics.qarray import Coded
 from qscale.ops.methods.job import Job, Operand
 from qscale.ops.sharding import is_partitioned
 
 
-def _values(x: Operand, dtype: Any) -> Array:
+def _values(x: Operand, dtype: DTypeLike) -> Array:
     if not isinstance(x, Coded):
         return x
     return x.levels.astype(dtype) if x.scale.step is None else x.values(dtype)
 
 
+def _operands(job: Job) -> tuple[Array, Array]:
+    return _values(job.a, job.dtype), _values(job.b, job.dtype)
+
+
+def is_wide_dot(job: Job) -> bool:
+    """Whether the sums must be wide, and a dot of operands in one dtype can accumulate them so."""
+    left, right = (job.dtype if isinstance(x, Coded) else x.dtype for x in (job.a, job.b))
+    return job.wide and job.product.is_dot and jnp.dtype(left) == jnp.dtype(right)
+
+
+def wide_dot(job: Job) -> Array:
+    """The wide sums of the operands as they are."""
+    return job.product.dot(*_operands(job), job.wide_dtype, job.product.op.precision)
+
+
+def needs_wide_sums(job: Job) -> bool:
+    """Whether sums in the job's own dtypes could overflow."""
+    return job.wide
+
+
+def on_wide_operands(job: Job) -> Array:
+    """The wide sums of any function, whose operands are widened first."""
+    left, right = _operands(job)
+    wide = job.wide_dtype
+    return job.product(left.astype(wide), right.astype(wide), wide)
+
+
 def multiply(job: Job) -> Array:
     """The bilinear function itself, or JAX's transposition of it, on the operands' values."""
     product, wide = job.product, job.wide_dtype
-    left, right = _values(job.a, job.dtype), _values(job.b, job.dtype)
-    if job.wide and product.is_dot and left.dtype == right.dtype:
-        return product.dot(left, right, wide, product.op.precision)
-    if job.wide:
-        return product(left.astype(wide), right.astype(wide), wide)
+    left, right = _operands(job)
     if product.target == "out":
         return product(left, right.astype(job.dtype), job.out_dtype)
     # The cotangent has the output's dtype, which may be wider or narrower than the operands'.

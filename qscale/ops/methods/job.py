@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from qscale.numerics.qarray import Coded
 from qscale.ops.bilinear import Pass
@@ -16,6 +17,11 @@ from qscale.ops.sharding import is_partitioned
 Operand = Coded | Array
 
 _FP8 = jnp.float8_e4m3fn, jnp.float8_e5m2
+
+
+def is_bare(x: Operand) -> bool:
+    """Whether `x` is levels with no scale left to apply."""
+    return isinstance(x, Coded) and x.scale.step is None
 
 
 def _static() -> Any:
@@ -42,8 +48,8 @@ class Job:
     b: Any
     factors: list[Array]
     product: Pass = _static()
-    dtype: Any = _static()
-    out_dtype: Any = _static()
+    dtype: DTypeLike = _static()
+    out_dtype: DTypeLike = _static()
     wide: bool = _static()
     implementation: str = _static()
 
@@ -66,8 +72,7 @@ class Job:
     @property
     def on_levels(self) -> bool:
         """Whether there is something to multiply, and both operands are levels with no scale."""
-        bare = (isinstance(x, Coded) and x.scale.step is None for x in (self.a, self.b))
-        return all(bare) and not self.is_empty
+        return is_bare(self.a) and is_bare(self.b) and not self.is_empty
 
     @property
     def on_int8(self) -> bool:
@@ -86,7 +91,7 @@ class Job:
         return forward and not self.is_empty and not is_partitioned(self.a, self.b)
 
     @property
-    def wide_dtype(self) -> Any:
+    def wide_dtype(self) -> DTypeLike:
         """float32, or float64 for a job in that."""
         return jnp.float64 if jnp.float64 in (self.dtype, self.out_dtype) else jnp.float32
 
@@ -98,7 +103,7 @@ class Job:
         return functools.reduce(jnp.multiply, factors, sums).astype(self.out_dtype)
 
 
-def _has_short_range(dtype: Any) -> bool:
+def _has_short_range(dtype: DTypeLike) -> bool:
     """bfloat16 has float32's range, and float16 and fp8 do not."""
     return jnp.finfo(dtype).maxexp < jnp.finfo(jnp.float32).maxexp
 
@@ -114,8 +119,8 @@ def make_job(
     product: Pass,
     a: Operand,
     b: Operand,
-    dtype: Any,
-    out_dtype: Any,
+    dtype: DTypeLike,
+    out_dtype: DTypeLike,
     factor: float | Array,
     implementation: str,
 ) -> Job:
@@ -132,7 +137,8 @@ def make_job(
         factors.append(jnp.expand_dims(jnp.asarray(factor), range(len(product.result.shape))))
     # Sums of levels can overflow a narrow dtype, although the result would not.
     narrows = jnp.dtype(out_dtype).itemsize < jnp.dtype(dtype).itemsize
-    wide = bool(factors) and (narrows or _has_short_range(dtype) or _has_short_range(out_dtype))
+    is_short = _has_short_range(dtype) or _has_short_range(out_dtype)
+    wide = bool(factors) and (narrows or is_short)
     quantized = any(isinstance(x, Coded) for x in operands)
     fits = dtype == jnp.float16 and all(map(_fits_float16, operands))
     if quantized and _has_short_range(dtype) and not fits:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from qscale import compat
-from qscale.numerics.groups import is_known
+from qscale.numerics.groups import ceil_divide, is_known
 from qscale.numerics.qarray import Coded
 from qscale.ops.bilinear import Pass, Tensor
 from qscale.ops.methods.job import Job
@@ -46,7 +47,9 @@ def _operands(job: Job) -> tuple[_Levels, _Levels]:
     return (b, a) if product.target == "rhs" else (a, b)  # A kernel has its inputs first.
 
 
-def _dot(job: Job, a: _Levels, b: _Levels, result: Tensor, dtype: Any, precision: Any) -> Array:
+def _dot(
+    job: Job, a: _Levels, b: _Levels, result: Tensor, dtype: DTypeLike, precision: lax.PrecisionLike
+) -> Array:
     return Pass(job.product.op, a.tensor, b.tensor, result).dot(a.array, b.array, dtype, precision)
 
 
@@ -54,7 +57,7 @@ def _in_parts(x: _Levels, label: Hashable, parts: int) -> _Levels:
     """`x` with the axis `label` padded with zeros and cut in equal parts, along a new axis."""
     axis, shape = x.labels.index(label), x.array.shape
     padding = [(0, -n % parts if a == axis else 0) for a, n in enumerate(shape)]
-    size = -(-shape[axis] // parts)
+    size = ceil_divide(shape[axis], parts)
     array = jnp.pad(x.array, padding).reshape(*shape[:axis], parts, size, *shape[axis + 1 :])
     return _Levels(array, (*x.labels[:axis], ("part", label), *x.labels[axis:]))
 
@@ -79,10 +82,9 @@ def is_int8_dot(job: Job) -> bool:
     return job.on_int8 and job.product.is_dot and is_known(job.length)
 
 
-def is_fast_int8_dot_on_cpu(job: Job) -> bool:
-    """Whether it applies, and the CPU is faster in it than in floats."""
-    transposed = job.product.target == "rhs"
-    return is_int8_dot(job) and not (transposed and compat.CPU_SLOW_TRANSPOSED_INT8)
+def is_slow_on_cpu(job: Job) -> bool:
+    """Whether the CPU is slower in int8 than in floats."""
+    return job.product.target == "rhs" and compat.CPU_SLOW_TRANSPOSED_INT8
 
 
 def fits_int32(job: Job) -> bool:
@@ -114,7 +116,7 @@ def is_fp8_dot(job: Job) -> bool:
     return job.on_fp8 and job.product.is_dot
 
 
-def _fp8_dot(job: Job, precision: Any) -> Array:
+def _fp8_dot(job: Job, precision: lax.PrecisionLike) -> Array:
     dtype = jnp.float32 if job.wide else job.out_dtype
     return _dot(job, *_operands(job), job.product.result, dtype, precision)
 
@@ -142,7 +144,12 @@ def full_fp8_dot(job: Job) -> Array:
 
 def is_unsafe_on_cuda(job: Job) -> bool:
     """Whether XLA might double the sums of these 8-bit levels."""
-    return compat.CUDA_DOUBLES_8_BIT_SUMS and job.product.is_dot and (job.on_int8 or job.on_fp8)
+    return compat.CUDA_DOUBLES_8_BIT_SUMS and (job.on_int8 or job.on_fp8)
+
+
+def must_widen_on_cuda(job: Job) -> bool:
+    """Whether it is such a product, and a dot."""
+    return is_unsafe_on_cuda(job) and job.product.is_dot
 
 
 def widened_dot(job: Job) -> Array:

@@ -25,27 +25,39 @@ class Method(NamedTuple):
         applies: Whether it can do a job, and is the best way to.
         sums: The job's sums, before its factors. None stands for the GPU kernel, which leaves the
             job to the next row if it declines when it is lowered.
+        unless: Picks out the jobs that it leaves to later rows all the same.
     """
 
     platforms: tuple[str, ...]
     applies: Callable[[Job], bool]
     sums: Callable[[Job], Array] | None
+    unless: Callable[[Job], bool] = lambda job: False
+
+    def takes(self, job: Job, platform: str) -> bool:
+        """Whether this row does `job` on `platform`, if no earlier one does."""
+        return platform in self.platforms and self.applies(job) and not self.unless(job)
 
 
 TABLE = (
     Method((CPU,), xnor.applies, xnor.multiply),
-    Method((CPU,), streaming.applies, streaming.multiply),
-    Method((CPU,), narrow.is_fast_int8_dot_on_cpu, narrow.int8_dot),
-    Method((CPU,), experts.is_fast_on_cpu, experts.multiply),
+    Method(
+        (CPU,), streaming.can_run_in_int8, streaming.in_int8, unless=streaming.is_one_row_by_words
+    ),
+    Method((CPU,), streaming.can_unroll, streaming.unrolled),
+    Method((CPU,), streaming.applies, streaming.in_slabs),
+    Method((CPU,), narrow.is_int8_dot, narrow.int8_dot, unless=narrow.is_slow_on_cpu),
+    Method((CPU,), experts.applies, experts.multiply, unless=narrow.is_slow_on_cpu),
     Method((CPU,), floats.sums_over_batch_axes, floats.over_flat_rows),
     Method((CUDA,), tensor_cores.applies, None),
-    Method((CUDA,), narrow.is_unsafe_on_cuda, narrow.widened_dot),
+    Method((CUDA,), narrow.must_widen_on_cuda, narrow.widened_dot),
     Method((CUDA,), narrow.needs_full_fp8_sums, narrow.full_fp8_dot),
     Method((CUDA, TPU, OTHER), narrow.is_int8_dot, narrow.int8_dot),
     Method((CUDA, TPU, OTHER), narrow.is_fp8_dot, narrow.fp8_dot),
-    Method((CUDA,), experts.is_safe_on_cuda, experts.multiply),
+    Method((CUDA,), experts.applies, experts.multiply, unless=narrow.is_unsafe_on_cuda),
     Method((TPU, OTHER), experts.applies, experts.multiply),
     Method((TPU,), narrow.is_8_bit_convolution, narrow.convolution),
+    Method(PLATFORMS, floats.is_wide_dot, floats.wide_dot),
+    Method(PLATFORMS, floats.needs_wide_sums, floats.on_wide_operands),
     Method(PLATFORMS, lambda job: True, floats.multiply),
 )
 """A job takes the first method that applies to it on its platform."""
@@ -66,16 +78,24 @@ class _Choice:
 
 
 def _choose(job: Job, platform: str) -> _Choice:
-    methods = (m.sums for m in TABLE if platform in m.platforms and m.applies(job))
-    first = next(methods)
-    return _Choice(first or next(filter(None, methods)), tries_kernel=first is None)
+    tries_kernel = False
+    for method in TABLE:
+        if method.takes(job, platform):
+            if method.sums is not None:
+                return _Choice(method.sums, tries_kernel)
+            tries_kernel = True
+    raise AssertionError("The last row of the table takes every job.")
 
 
 def multiply(job: Job) -> Array:
     """The job's result. Each method that a platform takes is traced, and one is lowered."""
     choices = {platform: _choose(job, platform) for platform in PLATFORMS}
     default = choices.pop(OTHER)
-    branches = {p: functools.partial(c, job) for p, c in choices.items() if c != default}
+    branches = {
+        platform: functools.partial(choice, job)
+        for platform, choice in choices.items()
+        if choice != default
+    }
     if not branches:
         return default(job)
     return lax.platform_dependent(default=functools.partial(default, job), **branches)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qscale.kernels.dispatch import Target, dispatch
+from qscale import compat
+from qscale.kernels.dispatch import Lowering, dispatch
 from qscale.ops.backend import may_use_kernel
 from qscale.ops.bilinear import Tensor
 from qscale.ops.methods import narrow
@@ -16,6 +16,7 @@ from qscale.ops.methods.job import Job
 
 # The least work for which the kernel was faster than XLA on a Hopper GPU. See docs/gpu.md.
 _FEWEST_MULTIPLY_ADDS = 2**33
+_SHORTEST_SUM = 1024
 
 
 def applies(job: Job) -> bool:
@@ -30,19 +31,25 @@ def applies(job: Job) -> bool:
     return may_use_kernel(job.implementation, work, _FEWEST_MULTIPLY_ADDS)
 
 
-def _as_matrix(x: Array, tensor: Tensor, rows: list[Any], columns: list[Any]) -> Array:
+def _beats_xla(job: Job, level_dtype: jnp.dtype) -> bool:
+    """cuBLAS is faster where there is no second pass to save, if XLA can be given the codes."""
+    saves_a_pass = bool(job.factors) or level_dtype == jnp.int8
+    return job.length >= _SHORTEST_SUM and (saves_a_pass or compat.CUDA_DOUBLES_8_BIT_SUMS)
+
+
+def _as_matrix(x: Array, tensor: Tensor, rows: list[Hashable], columns: list[Hashable]) -> Array:
     x = lax.transpose(x, [tensor.labels.index(label) for label in rows + columns])
     return x.reshape(math.prod(x.shape[: len(rows)]), -1)
 
 
-def _factor_along(labels: list[Any], factors: list[Array], result: Tensor) -> Array:
+def _factor_along(labels: list[Hashable], factors: list[Array], result: Tensor) -> Array:
     """The product of factors that vary along those axes at most, as a vector."""
     line = [n if label in labels else 1 for n, label in zip(*result)]
     total = jnp.ones(line, jnp.float32)
     return math.prod((f.astype(jnp.float32) for f in factors), start=total).ravel()
 
 
-def kernel(target: Target, job: Job) -> Array | None:
+def kernel(lowering: Lowering, job: Job) -> Array | None:
     """The job's result, or None if the kernel does not take its shapes."""
     from qscale.kernels import matmul
 
@@ -51,9 +58,14 @@ def kernel(target: Target, job: Job) -> Array | None:
     if set(result.labels[:1]) & set(product.b.labels):
         sides.reverse()
     summed = [label for label in product.a.labels if label not in result.labels]
-    rows, columns = ([n for n in result.labels if n in tensor.labels] for _, tensor in sides)
-    left, right = _as_matrix(*sides[0], rows, summed), _as_matrix(*sides[1], columns, summed)
-    if not matmul.applies(left, right, job.out_dtype, bool(job.factors), target):
+    (left_levels, left_tensor), (right_levels, right_tensor) = sides
+    rows = [label for label in result.labels if label in left_tensor.labels]
+    columns = [label for label in result.labels if label in right_tensor.labels]
+    left = _as_matrix(left_levels, left_tensor, rows, summed)
+    right = _as_matrix(right_levels, right_tensor, columns, summed)
+    if lowering.optional and not _beats_xla(job, left.dtype):
+        return None
+    if not matmul.can_multiply(left, right, job.out_dtype, lowering):
         return None
 
     def by_column(factor: Array) -> bool:
@@ -61,8 +73,8 @@ def kernel(target: Target, job: Job) -> Array | None:
 
     row_scale = _factor_along(rows, [f for f in job.factors if not by_column(f)], result)
     column_scale = _factor_along(columns, list(filter(by_column, job.factors)), result)
-    tiles = matmul.Tiles(blocks=target.gpu.multiprocessors)
-    y = matmul.scaled_matmul(left, right, row_scale, column_scale, job.out_dtype, tiles)
+    schedule = matmul.Schedule(blocks=lowering.gpu.multiprocessors)
+    y = matmul.scaled_matmul(left, right, row_scale, column_scale, job.out_dtype, schedule)
     order = rows + columns
     y = y.reshape([result.shape[result.labels.index(label)] for label in order])
     return lax.transpose(y, [order.index(label) for label in result.labels])

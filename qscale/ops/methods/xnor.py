@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from qscale.numerics import packing
 from qscale.numerics.formats import Binary
-from qscale.numerics.groups import is_known
+from qscale.numerics.groups import ceil_divide, is_known
 from qscale.numerics.qarray import Coded
 from qscale.ops.bilinear import Pass
 from qscale.ops.methods.job import Job
@@ -44,10 +44,10 @@ def _differences(left: list[Array], right: Array) -> Array:
 
 def _count(left: Array, right: Array) -> Array:
     """The differing bits of words [length, ...] and [length, columns], as [..., columns]."""
-    steps = -(-len(left) // _UNROLL)
+    steps = ceil_divide(len(left), _UNROLL)
     if steps == 1:
         return _differences(list(left), right)
-    size = -(-len(left) // steps)
+    size = ceil_divide(len(left), steps)
 
     def in_steps(words: Array) -> Array:
         padding = [(0, steps * size - len(words))] + [(0, 0)] * (words.ndim - 1)
@@ -84,7 +84,8 @@ def _convolve(op: Conv, product: Pass, a: Coded, b: Coded) -> Array:
     # A zero word stands for +1, so take away the weights that lie over the border.
     by_tap = b.levels.astype(jnp.float32).sum(-2, keepdims=True)
     inside = op(jnp.ones((1, *a.shape[1:-1], 1), jnp.float32), by_tap, jnp.float32)
-    return result - jnp.round(by_tap.sum(range(last), keepdims=True) - inside).astype(jnp.int32)
+    outside = by_tap.sum(range(last), keepdims=True) - inside
+    return result - jnp.round(outside).astype(jnp.int32)
 
 
 def multiply(job: Job) -> Array:

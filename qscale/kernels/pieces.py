@@ -1,10 +1,10 @@
-"""Maps a function over the tiles of an array, with operands that broadcast against it."""
+"""Maps a function over an array piece by piece, with operands that broadcast against it."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,14 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from qscale import compat
-from qscale.kernels.launch import divide, launch
+from qscale.kernels.launch import Ref, index_divmod, launch
 from qscale.kernels.tiling import Tiling
+from qscale.numerics.groups import Axes, Shape, ceil_divide
 
-Shape = tuple[int, ...]
-Axes = tuple[int, ...]
+Key = TypeVar("Key", bound=Hashable)
 
 # Which of a tile's three axes a value has.
 SCALAR, ROW, COLUMN, FULL, VECTOR = (), (0,), (1, 2), (0, 1, 2), (0, 1)
@@ -38,7 +39,7 @@ class Output:
     """An array that a kernel writes: which of a tile's axes it has, and its dtype."""
 
     axes: Axes
-    dtype: Any
+    dtype: DTypeLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Piece:
     def _laid_out(self, value: Array, axes: Axes) -> Array:
         return value if self.interpret else plgpu.layout_cast(value, self._layout(axes))
 
-    def _window(self, ref: Any, axes: Axes) -> Any:
+    def _window(self, ref: Ref, axes: Axes) -> Ref:
         spans = pl.ds(self.row, self.shape[0]), pl.ds(self.vector, self.vectors), slice(None)
         return ref.at[tuple(spans[a] for a in axes)]
 
@@ -73,7 +74,7 @@ class Piece:
             return value
         return self._laid_out(lax.broadcast_in_dim(value, self.shape, axes), FULL)
 
-    def read(self, ref: Any, axes: Axes) -> Array:
+    def read(self, ref: Ref, axes: Axes) -> Array:
         """An operand's values for the piece's elements."""
         if axes == SCALAR:
             return ref[0]
@@ -83,10 +84,10 @@ class Piece:
         value = window[...] if self.interpret else compat.load(window, self._layout(axes))
         return self.spread(value, axes)
 
-    def write(self, ref: Any, value: Array, axes: Axes) -> None:
+    def write(self, ref: Ref, value: Array, axes: Axes) -> None:
         """Stores the piece's share of an output. With `COLUMN`, each row of tiles has its own."""
         if axes == COLUMN:
-            ref = ref.at[divide(self.row, self.shape[0])[0]]
+            ref = ref.at[index_divmod(self.row, self.shape[0])[0]]
         if axes == FULL and not self.interpret:
             ref = ref.reshape(self.tiling.padded)
         window, value = self._window(ref, axes), value.astype(ref.dtype)
@@ -132,8 +133,10 @@ class Piece:
         return (codes << shifts).sum(2, jnp.uint32)
 
 
-Body = Callable[[list[Piece], Any, dict[Any, Any]], None]
-"""Takes a tile's pieces, a reader `read(piece)` for each operand and a writer for each output."""
+Reader = Callable[[Piece], Array]
+Writer = Callable[[Piece, Array], None]
+Body = Callable[[list[Piece], Any, dict[Key, Writer]], None]
+"""Takes a tile's pieces, the operands' pytree of `Reader`s, and a writer for each output."""
 
 
 def _arrange(operand: Array, shape: Shape, split: int, axes: Axes, tiling: Tiling) -> Array:
@@ -141,9 +144,11 @@ def _arrange(operand: Array, shape: Shape, split: int, axes: Axes, tiling: Tilin
     if axes == SCALAR:
         return operand.reshape(1)
     down, across = 0 in axes, 1 in axes
-    target = [n if (down if a < split else across) else 1 for a, n in enumerate(shape)]
+    row_shape = shape[:split] if down else (1,) * split
+    column_shape = shape[split:] if across else (1,) * (len(shape) - split)
     rows, vectors, width = tiling.padded
-    matrix = jnp.broadcast_to(operand, target).reshape(tiling.rows if down else 1, -1)
+    matrix = jnp.broadcast_to(operand, row_shape + column_shape)
+    matrix = matrix.reshape(tiling.rows if down else 1, -1)
     sizes = rows if down else 1, vectors * width if across else 1
     matrix = jnp.pad(matrix, [(0, size - n) for size, n in zip(sizes, matrix.shape)])
     return matrix.reshape([tiling.padded[a] for a in axes])
@@ -152,20 +157,20 @@ def _arrange(operand: Array, shape: Shape, split: int, axes: Axes, tiling: Tilin
 def _restore(result: Array, axes: Axes, tiling: Tiling) -> Array:
     """An output as a matrix, without its padding."""
     matrix = result.reshape(len(result), -1)
-    columns = -(-tiling.columns // tiling.tile[2]) if axes == VECTOR else tiling.columns
+    columns = ceil_divide(tiling.columns, tiling.tile[2]) if axes == VECTOR else tiling.columns
     return matrix[: tiling.rows, :columns]
 
 
-def map_tiles(
-    body: Body,
+def map_pieces(
+    body: Body[Key],
     operands: Any,
-    outputs: dict[Any, Output],
+    outputs: dict[Key, Output],
     shape: Shape,
     split: int,
     tiling: Tiling,
     name: str,
     interpret: bool,
-) -> dict[Any, Array]:
+) -> dict[Key, Array]:
     """Runs `body` on every tile, and returns each output as a matrix.
 
     Args:
@@ -183,13 +188,13 @@ def map_tiles(
     inputs = [_arrange(leaf, shape, split, axes, tiling) for leaf, axes in zip(leaves, kinds)]
     (rows, vectors, _), (down, across) = tiling.padded, tiling.grid
 
-    def kernel(step: Array, *refs: Any) -> None:
-        row, vector = divide(step, across)
+    def kernel(step: Array, *refs: Ref) -> None:
+        row, vector = index_divmod(step, across)
         row = jnp.minimum(row * tiling.tile[0], rows - tiling.tile[0])
         vector = jnp.minimum(vector * tiling.tile[1], vectors - tiling.tile[1])
         pieces = [Piece(tiling, row, vector + at, size, interpret) for at, size in tiling.pieces]
         readers = [functools.partial(Piece.read, ref=r, axes=a) for r, a in zip(refs, kinds)]
-        writers = {
+        writers: dict[Key, Writer] = {
             key: functools.partial(_write, ref, out.axes)
             for (key, out), ref in zip(outputs.items(), refs[len(leaves) :])
         }
@@ -207,5 +212,5 @@ def map_tiles(
     return {key: _restore(y, out.axes, tiling) for (key, out), y in zip(outputs.items(), results)}
 
 
-def _write(ref: Any, axes: Axes, piece: Piece, value: Array) -> None:
+def _write(ref: Ref, axes: Axes, piece: Piece, value: Array) -> None:
     piece.write(ref, value, axes)

@@ -1,4 +1,4 @@
-"""What the quantizing kernels take and give, and the same by XLA."""
+"""What the quantizing kernel takes and gives, and the same by XLA."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from qscale.numerics.scales import Scale, State
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Use:
+class Variant:
     """One way to quantize an array: `encoding.encode`'s arguments, after multiplying by `fold`."""
 
     fold: Array | None
@@ -28,8 +28,11 @@ class Use:
         return x if self.fold is None else x.astype(self.fold.dtype) * self.fold
 
 
-class Result(NamedTuple):
-    """Every form of a quantized array that a kernel can write. Callers use a few."""
+class Forms(NamedTuple):
+    """Every form of a quantized array that a kernel can write. Callers read a few.
+
+    The same record also holds each form's type, or whether it is wanted.
+    """
 
     levels: Any
     scale: Scale
@@ -37,9 +40,10 @@ class Result(NamedTuple):
     mask: Any
     values: Any
 
-    def encoded(self, use: Use) -> Encoded:
+    def encoded(self, variant: Variant) -> Encoded:
         """The result in the form that `encoding.encode` gives."""
-        groups, format = use.request.groups(self.levels.shape), use.request.quantizer.element
+        groups = variant.request.groups(self.levels.shape)
+        format = variant.request.quantizer.element
         coded = Coded(self.levels, self.scale, self.codes, format, groups, self.values.dtype)
         return Encoded(coded, self.mask)
 
@@ -51,12 +55,14 @@ def packs_codes(request: Request, shape: tuple[int, ...]) -> bool:
     return last and groups.length % 8 == 0 and request.quantizer.element.bits in (1, 2, 4)
 
 
-def reference(x: Array, uses: list[Use]) -> list[Result]:
+def reference(x: Array, variants: list[Variant]) -> list[Forms]:
     """The results by XLA."""
 
-    def result(use: Use) -> Result:
-        coded, mask = encoding.encode(use.folded(x), use.state, use.seed, use.request)
-        codes = coded.pack().codes if packs_codes(use.request, x.shape) else None
-        return Result(coded.levels, coded.scale, codes, mask, coded.values())
+    def result(variant: Variant) -> Forms:
+        coded, mask = encoding.encode(
+            variant.folded(x), variant.state, variant.seed, variant.request
+        )
+        codes = coded.pack().codes if packs_codes(variant.request, x.shape) else None
+        return Forms(coded.levels, coded.scale, codes, mask, coded.values())
 
-    return [result(use) for use in uses]
+    return [result(variant) for variant in variants]
