@@ -4,6 +4,8 @@ import importlib
 from types import ModuleType
 
 from qscale import functions, optim, unit
+from qscale.analysis.report import Report, report
+from qscale.analysis.summary import Summary, summary
 from qscale.functions import relu, sign, ste_sign
 from qscale.io.files import load, save
 from qscale.layers.linen import (
@@ -14,12 +16,7 @@ from qscale.layers.linen import (
     QuantEinsum,
     QuantEmbed,
 )
-from qscale.model.calibrate import calibrate
-from qscale.model.checkpoint import checkpoint
-from qscale.model.pack import pack
-from qscale.model.quantize import quantize_model
-from qscale.model.report import Report, report
-from qscale.model.summary import Summary, summary
+from qscale.layers.remat import checkpoint
 from qscale.numerics.estimators import Estimator, Ewgs, SwishSign
 from qscale.numerics.qarray import QArray
 from qscale.numerics.quantizer import Quantizer
@@ -28,10 +25,17 @@ from qscale.numerics.stored_scales import Ema, Lsq, Pact, StepAndRange
 from qscale.ops.config import PRESETS, QuantConfig, preset
 from qscale.ops.conv import conv_general_dilated
 from qscale.ops.dot import dot_general, einsum
-from qscale.ops.quantize import fake_quantize, initial_state, quantize
+from qscale.ops.quantize import dequantize, fake_quantize, initial_state, quantize
+from qscale.ops.ragged import ragged_dot
+from qscale.ptq.calibrate import calibrate
+from qscale.ptq.pack import pack
+from qscale.transform.functions import quantize_fn
+from qscale.transform.models import quantize_model
+from qscale.transform.trees import Calibrated
 
 __all__ = [
     "PRESETS",
+    "Calibrated",
     "Ema",
     "Estimator",
     "Ewgs",
@@ -56,6 +60,7 @@ __all__ = [
     "calibrate",
     "checkpoint",
     "conv_general_dilated",
+    "dequantize",
     "dot_general",
     "einsum",
     "fake_quantize",
@@ -66,7 +71,9 @@ __all__ = [
     "pack",
     "preset",
     "quantize",
+    "quantize_fn",
     "quantize_model",
+    "ragged_dot",
     "relu",
     "report",
     "save",

@@ -94,7 +94,7 @@ def save(path: str | os.PathLike[str], packed: Any) -> None:
     """
     target, variables = pathlib.Path(path).resolve(), packed
     if from_nnx(variables, "Module", "State"):
-        from qscale.model.nnx import values
+        from qscale.io.nnx import values
 
         variables = values(variables)
     if not _is_tree(variables):
@@ -241,6 +241,6 @@ def load(path: str | os.PathLike[str], like: Any = None, *, model: Any = None) -
         return variables
     if not is_nnx_model:
         return filled(like, variables)
-    from qscale.model.nnx import restore
+    from qscale.io.nnx import restore
 
     return restore(like, variables)

@@ -20,7 +20,7 @@ from qscale.numerics.groups import Groups
 from qscale.numerics.parts import PARTS, WIDE_FLOATS, misfit
 from qscale.numerics.qarray import QArray
 from qscale.ptq.boxes import with_word_box
-from qscale.ptq.placement import unboxed
+from qscale.transform.programs import unboxed
 from qscale.transform.trees import Calibrated, Path, is_array
 
 MOST_AXES = 32

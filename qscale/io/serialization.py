@@ -14,7 +14,7 @@ from qscale.numerics import parts
 from qscale.numerics.formats import FORMATS, Format
 from qscale.numerics.groups import Groups
 from qscale.numerics.qarray import QArray
-from qscale.ptq.placement import unboxed
+from qscale.transform.programs import unboxed
 
 _DESCRIPTION = "description"
 

@@ -1,106 +1,71 @@
-"""The Linen layers. Each is Flax's layer, with its call sent through `call_linen`."""
+"""The Linen layers. Each is Flax's own layer, rewritten as `quantize_model` rewrites a model."""
 
-import functools
-from collections.abc import Callable
+import dataclasses
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
 from jax import Array
 
-from qscale.layers import kinds
-from qscale.layers.call import Operands, Options, call_layer, is_plain
-from qscale.layers.state import COLLECTION, Host
 from qscale.numerics.qarray import QArray
+from qscale.numerics.random import text_salt
 from qscale.ops.config import ConfigLike
+from qscale.transform.linen import nested
+from qscale.transform.programs import PARAMS, Program, Variables, is_box
+from qscale.transform.rewriting import Call, call_quantized, new_cache
+from qscale.transform.rules import Rules
+from qscale.transform.stored import KERNEL_NAMES, RUNNING
+from qscale.transform.trees import joined
 
-imposed = jax.make_user_context(None)
-"""What `quantize_model` puts in force: a value with the method `options(module, own_options)`.
+_cache = new_cache()
 
-A user context is part of every jit cache's key, so a model and its twin never share a trace.
-"""
-
-TWIN = "qscale_twin"
-"""The name of every twin, by which `quantize_model` knows to leave it alone."""
-
-
-class LinenHost(Host):
-    """A bound Linen module's variables and random stream."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.path, self.initializing = module, module.path, module.is_initializing()
-
-    def read(self, collection: str, name: str) -> Any:
-        return nn.meta.unbox(self.module.get_variable(collection, name))
-
-    def write(self, collection: str, name: str, value: Array) -> None:
-        self.module.put_variable(collection, name, value)
-
-    def mutable(self, collection: str) -> bool:
-        return self.module.is_mutable_collection(collection)
-
-    def key(self) -> Array | None:
-        return self.module.make_rng(COLLECTION) if self.module.has_rng(COLLECTION) else None
+# The running scales as they were when an `apply` began. A layer that it calls twice uses those both
+# times, or its second output would depend on the whole of its first batch.
+_first_scales: weakref.WeakKeyDictionary[Any, dict[Any, Variables]] = weakref.WeakKeyDictionary()
 
 
-def call_linen(
-    module: Any,
-    kind: kinds.Kind,
-    options: Options,
-    float_call: Callable[[], Array],
-    x: Array,
-    rng: Array | None = None,
-    **changes: Any,
-) -> Array:
-    """Runs a bound Flax layer quantized.
+@dataclasses.dataclass(frozen=True)
+class _Layer(Program):
+    """A method of an unbound float layer. Its inputs are the arguments, and a kernel's mask."""
 
-    Args:
-        module: The layer.
-        kind: Which method of which Flax layer is being called.
-        options: How to quantize it.
-        float_call: Flax's own method, on the same arguments.
-        x: The input.
-        rng: The key that the user passed to the call.
-        **changes: Options of the layer that this call replaces.
-    """
-    host = LinenHost(module)
-    names = (kind.parameter, "bias") if getattr(module, "use_bias", False) else (kind.parameter,)
-    parameters = [host.read("params", name) for name in names]
-    if is_plain(options, parameters[0]):
-        return float_call()
-    if any(parameter is None for parameter in parameters):
-        float_call()  # Flax makes the parameters, or says why it cannot.
-        parameters = [host.read("params", name) for name in names]
-    if isinstance(module, nn.Embed):  # A subclass's `setup` may have changed the table.
-        parameters = [module.embedding]
-    twin = kinds.make_twin(kind.base, module, name=TWIN, **changes)
+    layer: nn.Module
+    method: str
 
-    def function(operands: Operands, **options: Any) -> Array:
-        with imposed(None):  # Equal layers of all models then share one trace.
-            return kinds.run(kind, twin, operands, **options)
-
-    mask = module.mask if isinstance(module, nn.Conv | nn.ConvTranspose) else None
-    return call_layer(
-        host,
-        options,
-        Operands(x, *parameters)._replace(mask=mask),
-        function,
-        kind=kind.name,
-        axes=kind.axes(twin, x, parameters[0].ndim),
-        parameter=kind.parameter,
-        dtype=module.dtype,
-        rng=rng,
-        twin=twin,
-    )
+    def run(self, variables: Variables, inputs: Any) -> tuple[Any, Variables]:
+        args, mask = inputs
+        layer = self.layer if mask is None else self.layer.clone(mask=mask)
+        return layer.apply(nested(variables), *args, method=self.method), {}
 
 
-def set_up_embedding(module: Any, float_setup: Callable[[], None]) -> None:
-    """`nn.Embed.setup`, whose check of the table's shape would refuse a packed one."""
-    table = LinenHost(module).read("params", "embedding")
-    if isinstance(table, QArray):
-        module.embedding = table
-    else:
-        float_setup()
+def _frozen(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return _frozen(value.tolist())
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _float_layer(base: type[nn.Module], layer: nn.Module) -> nn.Module:
+    """The unbound `base` with the layer's options, and none that would keep equal layers apart."""
+    skipped = ("parent", "name", "mask", "config", "implementation", "axis_name")
+    names = (field.name for field in dataclasses.fields(base) if field.name not in skipped)
+    fields = {n: nn.initializers.zeros if n.endswith("_init") else getattr(layer, n) for n in names}
+    return base(**{name: _frozen(value) for name, value in fields.items()}, parent=None)
+
+
+def _own_variables(layer: nn.Module) -> Variables:
+    collections = ((name, layer.scope.variables().get(name, {})) for name in (PARAMS, RUNNING))  # type: ignore[union-attr]
+    items = ((name, *item) for name, collection in collections for item in collection.items())
+    return {(name, key): x for name, key, x in items if not isinstance(x, Mapping)}
+
+
+def _with_first_scales(layer: nn.Module, variables: Variables) -> Variables:
+    running = {key: x for key, x in variables.items() if key[0] == RUNNING}
+    if not running:
+        return variables
+    by_layer = _first_scales.setdefault(layer.scope.root, {})  # type: ignore[union-attr]
+    return variables | by_layer.setdefault(layer.path, running)
 
 
 class QuantModule(nn.Module):
@@ -119,55 +84,95 @@ class QuantModule(nn.Module):
 
     def __post_init__(self) -> None:
         # Checked now, and stored in a form that can be hashed.
-        options = Options.make(self.config, self.implementation, self.axis_name)
-        self.config, self.axis_name = options.config, options.axis_name
+        rules = _rules(self)
+        self.config, self.axis_name = rules.config, rules.axis_name
         super().__post_init__()
 
-    @property
-    def options(self) -> Options:
-        """The three fields together, or what `quantize_model` puts in their place."""
-        own = Options.make(self.config, self.implementation, self.axis_name)
-        return own if imposed.value is None else imposed.value.options(self, own)
+
+def _rules(layer: QuantModule) -> Rules:
+    return Rules.make(layer.config, None, layer.implementation, layer.axis_name, is_layer=True)
+
+
+def _key(layer: nn.Module, rules: Rules, rng: Array | None) -> Array | None:
+    if rng is not None:  # Users give one key to many layers.
+        return jax.random.fold_in(rng, text_salt(joined(layer.path)))
+    return layer.make_rng(RUNNING) if rules.is_random and layer.has_rng(RUNNING) else None
+
+
+def call_layer(
+    layer: QuantModule,
+    base: type[nn.Module],
+    in_floats: Callable[..., Array],
+    *args: Any,
+    rng: Array | None,
+    method: str = "__call__",
+) -> Array:
+    """Runs a bound layer quantized.
+
+    Args:
+        layer: The layer.
+        base: The class that computes the same in floats, with no `config`.
+        in_floats: The layer's own float computation, which also makes its parameters.
+        *args: The arguments of that, and of `base`'s method.
+        rng: The key that the user passed to the call.
+        method: The name of the method.
+    """
+    rules, variables = _rules(layer), _own_variables(layer)
+    kernels = [variables[PARAMS, name] for name in KERNEL_NAMES if (PARAMS, name) in variables]
+    is_float = layer.config.empty and not any(isinstance(x, QArray) for x in kernels)  # type: ignore[union-attr]
+    if is_float or not kernels or layer.is_initializing():
+        return in_floats(*args)
+    if base is nn.Embed:  # A subclass's `setup` may have changed the table.
+        variables[PARAMS, "embedding"] = layer.embedding
+    program = _Layer(_float_layer(base, layer), method)
+    call = Call(program, rules, updates_scales=layer.is_mutable_collection(RUNNING))
+    inputs = args, layer.mask if base in (nn.Conv, nn.ConvTranspose) else None
+    try:
+        variables = _with_first_scales(layer, variables)
+        output, changed = call_quantized(call, variables, inputs, _key(layer, rules, rng), _cache)  # type: ignore[misc]
+    except Exception as error:
+        error.add_note(f"This happened in the layer at /{joined(layer.path)}.")
+        raise
+    for (collection, name), value in changed.items():
+        old = variables[collection, name]
+        layer.put_variable(collection, name, old.replace_boxed(value) if is_box(old) else value)  # type: ignore[arg-type]
+    return output
 
 
 class QuantDense(QuantModule, nn.Dense):
-    """`nn.Dense`, quantized. `rng` replaces the "quant" random stream."""
+    """`nn.Dense`, quantized as `config` says. `rng` replaces the "quant" random stream."""
 
     @nn.compact
     def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
-        flax = functools.partial(super().__call__, inputs)
-        return call_linen(self, kinds.DENSE, self.options, flax, inputs, rng)
+        return call_layer(self, nn.Dense, super().__call__, inputs, rng=rng)
 
 
 class QuantDenseGeneral(QuantModule, nn.DenseGeneral):
-    """`nn.DenseGeneral`, quantized. `rng` replaces the "quant" random stream."""
+    """`nn.DenseGeneral`, quantized as `config` says. `rng` replaces the "quant" random stream."""
 
     @nn.compact
     def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
-        flax = functools.partial(super().__call__, inputs)
-        return call_linen(self, kinds.DENSE_GENERAL, self.options, flax, inputs, rng)
+        return call_layer(self, nn.DenseGeneral, super().__call__, inputs, rng=rng)
 
 
 class QuantConv(QuantModule, nn.Conv):
-    """`nn.Conv`, quantized. `rng` replaces the "quant" random stream."""
+    """`nn.Conv`, quantized as `config` says. `rng` replaces the "quant" random stream."""
 
     @nn.compact
     def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
-        flax = functools.partial(super().__call__, inputs)
-        return call_linen(self, kinds.CONV, self.options, flax, inputs, rng)
+        return call_layer(self, nn.Conv, super().__call__, inputs, rng=rng)
 
 
 class QuantConvTranspose(QuantModule, nn.ConvTranspose):
-    """`nn.ConvTranspose`, quantized. `rng` replaces the "quant" random stream."""
+    """`nn.ConvTranspose`, quantized as `config` says. `rng` replaces the "quant" random stream."""
 
     @nn.compact
     def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
-        flax = functools.partial(super().__call__, inputs)
-        return call_linen(self, kinds.CONV_TRANSPOSE, self.options, flax, inputs, rng)
+        return call_layer(self, nn.ConvTranspose, super().__call__, inputs, rng=rng)
 
 
 class QuantEinsum(QuantModule, nn.Einsum):
-    """`nn.Einsum`, quantized. `rng` replaces the "quant" random stream."""
+    """`nn.Einsum`, quantized as `config` says. `rng` replaces the "quant" random stream."""
 
     @nn.compact
     def __call__(
@@ -175,22 +180,22 @@ class QuantEinsum(QuantModule, nn.Einsum):
     ) -> Array:
         if rng is None and isinstance(einsum_str, Array):  # layer(x, rng), as for the other layers.
             einsum_str, rng = None, einsum_str
-        flax = functools.partial(super().__call__, inputs, einsum_str)
-        merged = nn.merge_param("einsum_str", self.einsum_str, einsum_str)
-        return call_linen(self, kinds.EINSUM, self.options, flax, inputs, rng, einsum_str=merged)
+        return call_layer(self, nn.Einsum, super().__call__, inputs, einsum_str, rng=rng)
 
 
 class QuantEmbed(QuantModule, nn.Embed):
     """`nn.Embed`, quantized with a scale for each row. A lookup uses only the `weight` role."""
 
     def setup(self) -> None:
-        set_up_embedding(self, super().setup)
+        table = self.get_variable(PARAMS, "embedding")
+        if isinstance(table, QArray):  # Flax's check of the table's shape would refuse it.
+            self.embedding = table  # type: ignore[assignment]
+        else:
+            super().setup()
 
     def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
-        flax = functools.partial(super().__call__, inputs)
-        return call_linen(self, kinds.LOOK_UP, self.options, flax, inputs, rng)
+        return call_layer(self, nn.Embed, super().__call__, inputs, rng=rng)
 
     def attend(self, query: Array, rng: Array | None = None) -> Array:
         """The product of `query` with every row of the table."""
-        flax = functools.partial(super().attend, query)
-        return call_linen(self, kinds.ATTEND, self.options, flax, query, rng)
+        return call_layer(self, nn.Embed, super().attend, query, rng=rng, method="attend")

@@ -16,6 +16,7 @@ from qscale.numerics.fence import fence
 from qscale.numerics.qarray import QArray
 from qscale.numerics.quantizer import Quantizer, as_quantizer
 from qscale.numerics.tangents import first_order_only
+from qscale.ops.notes import Kept, deferring, noted
 from qscale.ops.quantize import quantize_operand
 from qscale.ops.sharding import in_whole_parts
 
@@ -25,7 +26,7 @@ _NO_SECOND_DERIVATIVE = (
 )
 
 
-class _Kept(NamedTuple):
+class _Stored(NamedTuple):
     """A float array between the passes."""
 
     codes: QArray
@@ -33,17 +34,17 @@ class _Kept(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _keep(x: Array, quantizer: Quantizer) -> _Kept:
+def _keep(x: Array, quantizer: Quantizer) -> _Stored:
     last, huge = (x.ndim - 1,), None
     if quantizer.rule.measured:
         x, huge = outliers.shrink(x.astype(jnp.float32))
         huge = huge._replace(where=packing.pack_mask(in_whole_parts(huge.where, last, 8)))
     request = Request(quantizer, last, saved=True)
-    return _Kept(quantize_operand(x, None, None, request, "auto"), huge)
+    return _Stored(quantize_operand(x, None, None, request, "auto"), huge)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _restore(kept: _Kept, original: Any) -> Array:
+def _restore(kept: _Stored, original: Any) -> Array:
     def placed(x: Array) -> Array:
         return jax.reshard(x, original.sharding) if original.sharding.mesh.explicit_axes else x
 
@@ -127,6 +128,9 @@ def call(function: Callable[[Any], Any], quantizer: Quantizer, first: Any) -> An
 
     All else is closed over: flags stay Python values, and arrays become the jaxpr's constants.
     """
+    if deferring.value:
+        kept = lambda first: jax.tree.map(lambda x: noted(x, Kept(quantizer)), first)
+        return jax.checkpoint(lambda first: function(kept(first)))(first)
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(first)
     firsts = [jnp.asarray(x) for x in jax.tree.leaves(first)]
     results = _run(closed.jaxpr, quantizer, firsts, [jnp.asarray(x) for x in closed.consts])

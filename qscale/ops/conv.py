@@ -14,7 +14,7 @@ from qscale.numerics.qarray import QArray, product_dtype
 from qscale.numerics.quantizer import Quantizer
 from qscale.ops.config import ConfigLike, QuantConfig, as_config
 from qscale.ops.primitives import Conv, resolve_precision
-from qscale.ops.product import UNSCALED, Factors, Scales, product
+from qscale.ops.product import UNSCALED, Factors, Scales, deferred, is_deferred, product
 
 
 def _border(op: Conv, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
@@ -42,10 +42,30 @@ def _looks_ahead(padding: tuple[int, int], window: int) -> bool:
     return is_known(low, high) and low <= high and high > 0 and low < window - 1
 
 
-def is_scaled_by_position(config: QuantConfig, rank: int, masked: bool, looks_ahead: bool) -> bool:
-    """Whether each position of a convolution's input has its own scale, or else each example."""
+def scaled_for(op: Conv, kernel: tuple[int, ...], config: QuantConfig, masked: bool) -> Conv:
+    """`op` with a scale for each position of its input if it may be causal, else each example."""
+    taps = (kernel[axis] for axis in op.numbers.rhs_spec[2:])
+    window = [(count - 1) * spacing + 1 for count, spacing in zip(taps, op.rhs_dilation)]
+    looks_ahead = set(op.lhs_dilation) <= {1} and all(map(_looks_ahead, op.padding, window))
     measured = isinstance(config.act, Quantizer) and config.act.rule.measured
-    return rank == 1 or masked or (measured and not looks_ahead)
+    by_position = len(window) == 1 or masked or (measured and not looks_ahead)
+    return dataclasses.replace(op, by_position=by_position)
+
+
+def convolve(
+    op: Conv, lhs: Array, rhs: Array | QArray, *, config: QuantConfig, **options: Any
+) -> Array:
+    """The quantized `product`, with the input padded by the config's `pad_value`."""
+    y = product(op, lhs, rhs, config=config, **options)
+    if not config.pad_value:
+        return y
+    # The constant's share is a product of its own, so the input keeps its codes and fast paths.
+    rank = len(op.strides)
+    unpadded = dataclasses.replace(
+        op, padding=((0, 0),) * rank, lhs_dilation=(1,) * rank, out_sharding=None
+    )
+    border = _border(op, lhs.shape, config.pad_value, product_dtype(lhs.dtype, rhs))
+    return y + product(unpadded, border, rhs, config={"weight": config.weight}, **options)
 
 
 def conv_general_dilated(
@@ -92,10 +112,9 @@ def conv_general_dilated(
         image = [lhs.shape[a] for a in numbers.lhs_spec[2:]]
         padding = lax.padtype_to_pads(image, window, strides, padding)
     pads: Any = tuple(map(_integers, padding))
-    looks_ahead = lhs_dilation == ones and all(map(_looks_ahead, pads, window))
     op = Conv(
         numbers=numbers,
-        by_position=is_scaled_by_position(config, len(ones), mask is not None, looks_ahead),
+        by_position=False,
         strides=strides,
         padding=pads,
         lhs_dilation=lhs_dilation,
@@ -106,26 +125,22 @@ def conv_general_dilated(
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
-    rhs, kept = mask_kernel(rhs, None if mask is None else jnp.asarray(mask, rhs.dtype))
-    options: dict[str, Any] = dict(
-        key=key, implementation=implementation, scales=scales, factors=factors, mask=kept
+    mask = None if mask is None else jnp.asarray(mask, rhs.dtype)
+    if mask is not None and mask.shape != rhs.shape:
+        raise ValueError(f"The mask has shape {mask.shape}, but the kernel has {rhs.shape}.")
+    if is_deferred(rhs, config, factors):
+        lhs, rhs = deferred(lhs, rhs, config, key, implementation, scales, factors)
+        return op(lhs, rhs if mask is None else rhs * mask.astype(rhs.dtype))
+    if mask is not None and not isinstance(rhs, QArray):
+        rhs = rhs * mask
+    return convolve(
+        scaled_for(op, rhs.shape, config, masked=mask is not None),
+        lhs,
+        rhs,
+        config=config,
+        key=key,
+        implementation=implementation,
+        scales=scales,
+        factors=factors,
+        mask=None if mask is None else mask != 0,
     )
-    y = product(op, lhs, rhs, config=config, **options)
-    if not config.pad_value:
-        return y
-    # The constant's share is a product of its own, so the input keeps its codes and fast paths.
-    unpadded = dataclasses.replace(
-        op, padding=((0, 0),) * len(ones), lhs_dilation=ones, out_sharding=None
-    )
-    border = _border(op, lhs.shape, config.pad_value, product_dtype(lhs.dtype, rhs))
-    return y + product(unpadded, border, rhs, config={"weight": config.weight}, **options)
-
-
-def mask_kernel(kernel: Array | QArray, mask: ArrayLike | None) -> tuple[Any, Array | None]:
-    """The kernel times the mask, and booleans for where it may be other than zero."""
-    if mask is None:
-        return kernel, None
-    mask = jnp.asarray(mask)
-    if mask.shape != kernel.shape:
-        raise ValueError(f"The mask has shape {mask.shape}, but the kernel has {kernel.shape}.")
-    return kernel if isinstance(kernel, QArray) else kernel * mask, mask != 0

@@ -25,6 +25,7 @@ from qscale.ops.bilinear import Bilinear, Pass, Target, Tensor
 from qscale.ops.config import ConfigLike, QuantConfig, Role, as_config
 from qscale.ops.methods import table
 from qscale.ops.methods.job import Operand, make_job
+from qscale.ops.notes import Claim, Reach, claimed, deferring, stand_in
 from qscale.ops.quantize import (
     as_float,
     encode_operand,
@@ -96,7 +97,8 @@ class _Pattern(NamedTuple):
     group_sizes: Array | None
 
 
-def _apply_function(function: Any, x: Array, name: str) -> Array:
+def apply_function(function: Any, x: Array, name: str) -> Array:
+    """What the role called `name` makes of `x`, where it is a function."""
     y = function(x)
     if jnp.shape(y) != x.shape:
         raise ValueError(f"The function for {name} turned shape {x.shape} into {jnp.shape(y)}.")
@@ -109,7 +111,7 @@ def _apply_role(
     """The carrier and codes of `x` in a role, or its float value and None."""
     role: Role = getattr(plan.config, name)
     if not isinstance(role, Quantizer):
-        return x if role is None else _apply_function(role, x, name), None
+        return x if role is None else apply_function(role, x, name), None
     if role.element.bits == 32 and not role.noise and x.dtype.itemsize <= 4:
         return x, None
     request = roles.request(name, role, roles.role_axes(role, plan.forward, tensor, axes))
@@ -185,7 +187,7 @@ def _quantize_cotangent(
     for target, fold in folds.items():
         (name, role), product = roles.cotangent_role(plan.config, target), plan.forward.to(target)
         if not isinstance(role, Quantizer):
-            result[target] = cotangent if role is None else _apply_function(role, cotangent, name)
+            result[target] = cotangent if role is None else apply_function(role, cotangent, name)
         elif role.element.bits == 32 and not role.noise:
             result[target] = cotangent
         else:
@@ -279,6 +281,35 @@ def _product(
     return on_auto_axes(run, like, lhs, rhs, pattern, scales, key)
 
 
+def is_deferred(rhs: Any, config: QuantConfig, factors: Factors) -> bool:
+    """Whether a product is more than JAX's own, and is part of a model that will be rewritten."""
+    return deferring.value and (isinstance(rhs, QArray) or not config.empty or factors != UNSCALED)
+
+
+def deferred(
+    lhs: ArrayLike,
+    rhs: ArrayLike | QArray,
+    config: QuantConfig,
+    key: Array | None,
+    implementation: str,
+    scales: Scales | None,
+    factors: Factors,
+) -> tuple[Array, Array]:
+    """A product's operands as floats, with a note that has the rewrite of a model quantize it."""
+    lhs, is_packed = as_float(lhs), isinstance(rhs, QArray)
+    rhs = rhs.unboxed() if isinstance(rhs, QArray) else as_float(rhs)
+    dtype = product_dtype(lhs.dtype, rhs)
+    claim = Claim(
+        config=None if config.empty and not is_packed else config,
+        reach=Reach.ALL,
+        implementation=implementation,
+        direct=True,
+        factors=None if factors == UNSCALED else factors,
+    )
+    kernel = stand_in(rhs) if isinstance(rhs, QArray) else rhs
+    return lhs.astype(dtype), claimed(kernel, claim, key, scales).astype(dtype)
+
+
 def product(
     op: Bilinear,
     lhs: ArrayLike,
@@ -308,6 +339,9 @@ def product(
     """
     config = as_config(config)
     backend.check_implementation(implementation)
+    if is_deferred(rhs, config, factors):
+        operands = deferred(lhs, rhs, config, key, implementation, scales, factors)
+        return op.given(group_sizes)(*operands)
     if isinstance(rhs, QArray):
         rhs = rhs.unboxed().unstacked()
     elif config.empty and factors == UNSCALED:

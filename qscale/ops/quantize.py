@@ -36,9 +36,10 @@ def require_key(key: Array | None, quantizer: Quantizer, role: str) -> Array:
     """`key`, or an error that says how to give one."""
     if key is None:
         raise ValueError(
-            f"{role} is {quantizer}, which needs a random key. Give a function key=..., and a "
-            "layer either layer(x, rng) or apply(..., rngs={'quant': key}). Under nn.scan or "
-            "nn.vmap, also list 'quant' in split_rngs."
+            f"{role} is {quantizer}, which needs a random key. Give a function key=..., one "
+            "from quantize_fn quant_key=..., and a Linen model or layer either layer(x, rng) or "
+            "apply(..., rngs={'quant': key}). A Quant layer under nn.scan or nn.vmap in a float "
+            "model also needs 'quant' in split_rngs."
         )
     return key
 

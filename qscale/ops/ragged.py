@@ -12,15 +12,15 @@ from qscale.numerics.qarray import QArray
 from qscale.ops.bilinear import Tensor
 from qscale.ops.config import ConfigLike, as_config
 from qscale.ops.primitives import RaggedDot, dot_numbers, resolve_precision
-from qscale.ops.product import UNSCALED, Factors, Scales, product
+from qscale.ops.product import UNSCALED, Factors, Scales, is_deferred, product
 from qscale.ops.quantize import as_float
 from qscale.ops.sharding import on_auto_axes
 
 _ROWS_BY_KERNELS = lax.RaggedDotDimensionNumbers((([1], [1]), ([], [])), [0], [0])
 
 
-def _axes(numbers: lax.RaggedDotDimensionNumbers) -> tuple[int, int]:
-    """The activation's ragged axis and the kernel's axis of experts."""
+def describe(numbers: lax.RaggedDotDimensionNumbers, **options: Any) -> RaggedDot:
+    """The function that JAX's dimension numbers and options stand for."""
     (summed, _), (batch, _) = numbers.dot_dimension_numbers
     ragged, experts = numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
     if len(ragged) != 1 or len(experts) != 1 or ragged[0] in (*summed, *batch):
@@ -28,7 +28,8 @@ def _axes(numbers: lax.RaggedDotDimensionNumbers) -> tuple[int, int]:
             "A quantized ragged product needs one ragged axis of lhs that is neither contracted "
             f"nor a batch axis, and one group axis of rhs, got {numbers}."
         )
-    return int(ragged[0]), int(experts[0])
+    axes = dot_numbers(numbers.dot_dimension_numbers), int(ragged[0]), int(experts[0])
+    return RaggedDot(*axes, **options)
 
 
 def _check_shapes(op: RaggedDot, lhs: Array, rhs: Array | QArray, group_sizes: Array) -> None:
@@ -48,6 +49,16 @@ def _in_groups(op: RaggedDot, labels: tuple[Any, ...], x: Array, group_sizes: Ar
         return jnp.where(experts < group_sizes.shape[-1], x, 0)
 
     return on_auto_axes(run, lambda: x, x, group_sizes)
+
+
+def multiply(
+    op: RaggedDot, lhs: Array, rhs: Array | QArray, group_sizes: Array, **options: Any
+) -> Array:
+    """The quantized `product`. The spare rows and their cotangents reach no scale."""
+    lhs_labels, _, out_labels = op.labels(lhs.shape, rhs.shape)
+    lhs = _in_groups(op, lhs_labels, lhs, group_sizes)
+    out = product(op, lhs, rhs, group_sizes=group_sizes, **options)
+    return _in_groups(op, out_labels, out, group_sizes)
 
 
 def ragged_dot_general(
@@ -84,33 +95,22 @@ def ragged_dot_general(
     """
     if group_offset is not None:
         raise NotImplementedError(f"As in JAX, group_offset must be None, got {group_offset}.")
-    op = RaggedDot(
-        dot_numbers(ragged_dot_dimension_numbers.dot_dimension_numbers),
-        *_axes(ragged_dot_dimension_numbers),
+    op = describe(
+        ragged_dot_dimension_numbers,
         precision=resolve_precision(precision),
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
     config, group_sizes = as_config(config), jnp.asarray(group_sizes)
     rhs = rhs if isinstance(rhs, QArray) else jnp.asarray(rhs)
-    multiply = functools.partial(
-        product,
-        op,
-        config=config,
-        key=key,
-        implementation=implementation,
-        scales=scales,
-        factors=factors,
-        group_sizes=group_sizes,
+    options: dict[str, Any] = dict(
+        config=config, key=key, implementation=implementation, scales=scales, factors=factors
     )
-    if config.empty and not isinstance(rhs, QArray):
-        return multiply(lhs, rhs)
+    if is_deferred(rhs, config, factors) or (config.empty and not isinstance(rhs, QArray)):
+        return product(op, lhs, rhs, group_sizes=group_sizes, **options)
     lhs = as_float(lhs)
     _check_shapes(op, lhs, rhs, group_sizes)
-    # Whatever the spare rows and their cotangents hold, it must not reach a scale that they share.
-    lhs_labels, _, out_labels = op.labels(lhs.shape, rhs.shape)
-    out = multiply(_in_groups(op, lhs_labels, lhs, group_sizes), rhs)
-    return _in_groups(op, out_labels, out, group_sizes)
+    return multiply(op, lhs, rhs, group_sizes, **options)
 
 
 def ragged_dot(

@@ -108,15 +108,3 @@ def boxed_like(packed: QArray, variable: Any) -> Any:
         return nn.meta.replace_boxed(variable, packed)
     box = lambda leaf, names: variable.replace(value=leaf, names=names)
     return with_word_box(_each_part(packed, variable.names, box))
-
-
-def unboxed(variable: Any) -> Any:
-    """A variable's value. Unlike `nn.meta.unbox`, this leaves its sharding alone."""
-    is_box = lambda node: isinstance(node, nn.meta.AxisMetadata)
-
-    def value(node: Any) -> Any:
-        if not is_box(node):
-            return node
-        return unboxed(node.value if isinstance(node, nn.Partitioned) else node.unbox())
-
-    return jax.tree.map(value, variable, is_leaf=is_box)

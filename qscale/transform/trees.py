@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -39,6 +40,21 @@ def is_packed(x: Any) -> bool:
     return isinstance(x, QArray)
 
 
+def is_concrete(tree: Any) -> bool:
+    """Whether all the arrays in `tree` have values."""
+    abstract = jax.core.Tracer | jax.ShapeDtypeStruct
+    return not any(isinstance(x, abstract) for x in jax.tree.leaves(tree))
+
+
+def is_hashable(value: Any) -> bool:
+    """Whether `value` can be a static argument of a jitted function."""
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
 def plain_path(keys: Any) -> Path:
     """JAX's path to a leaf, as plain keys."""
     return tuple(getattr(k, "key", getattr(k, "idx", getattr(k, "name", k))) for k in keys)
@@ -53,3 +69,26 @@ def from_nnx(value: Any, *names: str) -> bool:
     """Whether `value` is of one of the named NNX classes, without importing NNX, which can fail."""
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(value, tuple(getattr(nnx, name) for name in names))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """A pytree without its arrays. Other leaves stay in it, with their types, as 1 equals True."""
+
+    structure: Any
+    others: tuple[tuple[int, type, Any], ...]
+
+    @classmethod
+    def split(cls, tree: Any) -> tuple["Skeleton", list[Any]]:
+        """The skeleton of `tree`, and its arrays and `QArray`s."""
+        leaves, structure = jax.tree.flatten(tree, is_leaf=is_packed)
+        is_dynamic = lambda x: is_array(x) or is_packed(x)
+        others = tuple((i, type(x), x) for i, x in enumerate(leaves) if not is_dynamic(x))
+        return cls(structure, others), list(filter(is_dynamic, leaves))
+
+    def fill(self, arrays: Iterable[Any]) -> Any:
+        """The tree with these arrays."""
+        rest, others = iter(arrays), {index: value for index, _, value in self.others}
+        indices = range(self.structure.num_leaves)
+        return self.structure.unflatten(others[i] if i in others else next(rest) for i in indices)

@@ -3,8 +3,6 @@
 A dataclass lists its bases' fields first, so each layer's positional fields are in a base class.
 """
 
-import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,27 +11,12 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qscale.layers.call import Operands, call_layer
-from qscale.layers.linen import LinenHost, QuantModule
-from qscale.numerics.qarray import QArray
+from qscale.layers.linen import QuantModule, call_layer
 from qscale.ops.quantize import as_float
 from qscale.unit import features, lookup, products
 from qscale.unit.factors import check_scale_for
 
 _UNIT_NORMAL = nn.initializers.normal(1.0)
-
-
-def _kernel(module: Any, name: str, init: Any, shape: tuple[int, ...]) -> Array | QArray:
-    """A parameter that may be packed, in which case `module.param` would refuse it."""
-    stored = LinenHost(module).read("params", name)
-    if not isinstance(stored, QArray):
-        return module.param(name, init, shape, module.param_dtype)
-    if stored.shape != shape:
-        raise ValueError(
-            f"The {name} at /{'/'.join(module.path)} has shape {stored.shape}, but the layer's is "
-            f"{shape}."
-        )
-    return stored
 
 
 def _features_of(x: Array, spatial: int = 0) -> int:
@@ -62,40 +45,21 @@ class _Product(QuantModule):
 
     @nn.nowrap
     def _multiply(
-        self,
-        op: Callable[..., Array],
-        x: Array,
-        shape: tuple[int, ...],
-        rng: Array | None,
-        parameter: str = "kernel",
+        self, op: Callable[..., Array], x: Array, shape: tuple[int, ...], name: str = "kernel"
     ) -> Array:
-        kernel, bias = _kernel(self, parameter, self.kernel_init, shape), None
+        """The layer in floats."""
+        kernel, bias = self.param(name, self.kernel_init, shape, self.param_dtype), None
         if self.use_bias:
             bias = self.param("bias", self.bias_init, shape[-1:], self.param_dtype)
-        if isinstance(kernel, QArray):  # A bias has the dtype that the kernel would have had.
-            kernel_dtype = kernel.dtype_beside((x if bias is None else bias).dtype)
-        else:
-            kernel_dtype = kernel.dtype
-        dtype = jnp.dtype(self.dtype or jnp.promote_types(x.dtype, kernel_dtype))
-
-        def function(operands: Operands, **options: Any) -> Array:
-            x, kernel, bias = operands.x.astype(dtype), operands.kernel, operands.bias
-            packed = isinstance(kernel, QArray)
-            kernel = dataclasses.replace(kernel, dtype=dtype) if packed else kernel.astype(dtype)  # type: ignore
-            y = op(x, kernel, scale_for=self.scale_for, precision=self.precision, **options)
-            return y if bias is None else features.add_bias(y, bias.astype(dtype))
-
-        return call_layer(
-            LinenHost(self),
-            self.options,
-            Operands(x, kernel, bias),
-            function,
-            kind="dense" if len(shape) == 2 else "conv",
-            axes=tuple(range(len(shape) - 1)),
-            parameter=parameter,
-            dtype=self.dtype,
-            rng=rng,
+        # A packed kernel has a weak dtype, and a bias has the one that it would have had.
+        dtype = self.dtype or jnp.result_type(x, kernel, *([] if bias is None else [bias]))
+        y = op(
+            x.astype(dtype),
+            kernel.astype(dtype),
+            scale_for=self.scale_for,
+            precision=self.precision,
         )
+        return y if bias is None else features.add_bias(y, bias.astype(dtype))
 
 
 class _DenseShape(nn.Module):
@@ -115,8 +79,10 @@ class Dense(_Product, _DenseShape):
 
     @nn.compact
     def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
-        x = as_float(inputs)
-        return self._multiply(products.pointwise, x, (_features_of(x), self.features), rng)
+        def in_floats(x: Array) -> Array:
+            return self._multiply(products.pointwise, x, (_features_of(x), self.features))
+
+        return call_layer(self, Dense, in_floats, as_float(inputs), rng=rng)
 
 
 class Readout(_Product, _DenseShape):
@@ -126,8 +92,10 @@ class Readout(_Product, _DenseShape):
 
     @nn.compact
     def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
-        x = as_float(inputs)
-        return self._multiply(products.readout, x, (_features_of(x), self.features), rng, "readout")
+        def in_floats(x: Array) -> Array:
+            return self._multiply(products.readout, x, (_features_of(x), self.features), "readout")
+
+        return call_layer(self, Readout, in_floats, as_float(inputs), rng=rng)
 
 
 class _ConvShape(_DenseShape):
@@ -156,14 +124,15 @@ class Conv(_Product, _ConvShape):
                 f"got {groups!r}."
             )
 
-        def convolve(x: Array, kernel: Array | QArray, **options: Any) -> Array:
+        def convolve(x: Array, kernel: Array, **options: Any) -> Array:
             batch, example = x.shape[: -rank - 1], x.shape[-rank - 1 :]
             flat = x.reshape(math.prod(batch), *example)
             options["dilation"] = self.kernel_dilation
             y = products.conv(flat, kernel, self.strides, self.padding, **options)
             return y.reshape(*batch, *y.shape[1:])
 
-        return self._multiply(convolve, x, (*window, fan_in // groups, self.features), rng)
+        shape = (*window, fan_in // groups, self.features)
+        return call_layer(self, Conv, lambda x: self._multiply(convolve, x, shape), x, rng=rng)
 
 
 class _EmbedShape(nn.Module):
@@ -180,19 +149,12 @@ class Embed(QuantModule, _EmbedShape):
 
     @nn.compact
     def __call__(self, inputs: Array, rng: Array | None = None) -> Array:
-        shape = self.num_embeddings, self.features
-        look_up = functools.partial(lookup.embedding, dtype=self.dtype)
-        return call_layer(
-            LinenHost(self),
-            self.options,
-            Operands(jnp.asarray(inputs), _kernel(self, "embedding", self.embedding_init, shape)),
-            lambda operands, **options: look_up(operands.x, operands.kernel, **options),
-            kind="lookup",
-            axes=(1,),
-            parameter="embedding",
-            dtype=self.dtype,
-            rng=rng,
-        )
+        def in_floats(ids: Array) -> Array:
+            shape = self.num_embeddings, self.features
+            table = self.param("embedding", self.embedding_init, shape, self.param_dtype)
+            return lookup.embedding(ids, table, dtype=self.dtype)
+
+        return call_layer(self, Embed, in_floats, jnp.asarray(inputs), rng=rng)
 
 
 class _Norm(nn.Module):

@@ -3,20 +3,19 @@
 import functools
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from qscale.layers import kinds
-from qscale.layers.call import Operands, Options
-from qscale.layers.linen import TWIN
 from qscale.numerics.qarray import QArray
-from qscale.ops.config import ConfigLike
+from qscale.ops.config import ConfigLike, QuantConfig, as_config
 from qscale.ops.product import Scales
 from qscale.ops.quantize import as_float
 from qscale.ops.sharding import on_auto_axes
+from qscale.transform.functions import QuantizedFunction
+from qscale.transform.rules import Rules
+from qscale.transform.trees import Calibrated
 from qscale.unit.factors import mean_over, scaling
 
 
@@ -53,21 +52,19 @@ def batched_gather(tables: ArrayLike, indices: ArrayLike) -> Array:
     return on_auto_axes(gather, lambda: indices, tables, indices)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _embedding(
-    options: Options, dtype: Any, ids: Array, table: Array | QArray, key: Any, scales: Scales
-) -> Array:
+@functools.partial(jax.jit, static_argnums=2)
+def _look_up(table: Array, ids: Array, dtype: Any) -> Array:
     # Rows come out in float32, so that a frequent id's gradients are summed in float32.
-    count, features = table.shape
-    wide = table.dtype if jnp.dtype(table.dtype).itemsize > 4 else jnp.float32
-    twin = nn.Embed(count, features, wide, parent=None, name=TWIN)
+    wide = table.dtype if table.dtype.itemsize > 4 else jnp.float32
+    take = lambda table, ids: jnp.take(table.astype(wide), ids, axis=0)
+    rows = on_auto_axes(take, lambda: ids[..., None], table, ids)
+    return scaling(backward=len(table) * mean_over(ids.size))(rows).astype(dtype)
 
-    def look_up(ids: Array, table: Array | QArray, key: Any, scales: Scales) -> Array:
-        choices = dict(config=options.config, implementation=options.implementation)
-        return kinds.LOOK_UP.function(twin, Operands(ids, table), key=key, scales=scales, **choices)
 
-    rows = on_auto_axes(look_up, lambda: ids[..., None], ids, table, key, scales)
-    return scaling(backward=count * mean_over(ids.size))(rows).astype(dtype)
+@functools.lru_cache(maxsize=64)
+def _quantized(config: QuantConfig, implementation: str) -> QuantizedFunction:
+    look_up = lambda params, ids, dtype: _look_up(params["embedding"], ids, dtype)
+    return QuantizedFunction(look_up, Rules.make(config, None, implementation, is_layer=True))
 
 
 def embedding(
@@ -89,5 +86,9 @@ def embedding(
     table = table.astype(table.lookup_dtype) if isinstance(table, QArray) else as_float(table)
     if table.ndim != 2:
         raise ValueError(f"table must have rank 2, [ids, features], got shape {table.shape}.")
-    options = Options.make(config, implementation, None)
-    return _embedding(options, jnp.dtype(dtype or table.dtype), ids, table, key, dict(scales or {}))
+    dtype, config = jnp.dtype(dtype or table.dtype), as_config(config)
+    if config.empty and not isinstance(table, QArray):
+        return _look_up(table, ids, dtype)
+    state = (scales or {}).get("weight", {})
+    stored = Calibrated(table, {f"weight_{entry}": x for entry, x in state.items()})
+    return _quantized(config, implementation)({"embedding": stored}, ids, dtype, quant_key=key)

@@ -6,7 +6,6 @@ from absl.testing import parameterized
 
 import qscale
 from qscale import Quantizer, unit
-from qscale.model.sites import find_sites
 from tests.unit.helpers import assert_close, both_passes, normal, random_variables, rms
 
 KEY = jax.random.key(0)
@@ -72,9 +71,12 @@ class LayersTest(parameterized.TestCase):
     @parameterized.parameters(*LAYERS)
     def test_whole_model_tools_see_a_layer_with_no_config(self, name):
         layer, arguments, x, parameter, axes, kind = LAYERS[name]
-        (site,) = find_sites(layer(*arguments), random_variables(layer(*arguments), x), x)
-        self.assertEqual((site.kind, site.parameter), (kind, parameter))
-        np.testing.assert_array_equal(site.axes, axes)
+        model = qscale.quantize_model(layer(*arguments), None, overrides={parameter: "w8"})
+        variables = random_variables(model, x)
+        (found,) = qscale.summary(layer(*arguments), variables, x).layers
+        self.assertEqual(found.kind, kind)
+        packed = qscale.pack(model, variables, x)["params"][parameter]
+        np.testing.assert_array_equal(packed.row_axes, axes)
 
     def test_randomness_comes_from_rng_or_the_stream(self):
         layer = unit.Dense(8, config={"act": Quantizer("int4", rounding="stochastic")})

@@ -8,7 +8,6 @@ from absl.testing import parameterized
 
 import qscale
 from qscale import unit
-from qscale.model.sites import find_sites
 from tests.unit.helpers import Decoder, assert_close, both_passes, normal, random_variables, rms
 
 TOKENS = np.random.default_rng(0).integers(32, size=(4, 9))
@@ -85,8 +84,8 @@ class TransformerTest(parameterized.TestCase):
     def test_the_config_reaches_every_dense_and_no_later_token_reaches_an_output(self):
         model = Decoder(config="w8a8")
         variables, changed = random_variables(model, TOKENS), TOKENS.copy()
-        configs = [site.config for site in find_sites(model, variables, TOKENS)]
-        self.assertEqual([config.act.format for config in configs], ["int8"] * 7)
+        layers = qscale.summary(model, variables, TOKENS).layers
+        self.assertEqual([layer.act for layer in layers if layer.kind == "dense"], ["int8"] * 7)
         changed[0, 5:], changed[1:] = 31 - TOKENS[0, 5:], 0
         before, after = (jax.jit(model.apply)(variables, ids)[0] for ids in (TOKENS, changed))
         np.testing.assert_array_equal(before[:5], after[:5])
@@ -96,8 +95,8 @@ class TransformerTest(parameterized.TestCase):
         overrides = {"Embed_0": "w8", "*/dense_down": None}
         model = qscale.quantize_model(Decoder(), "w8", overrides=overrides)
         variables = random_variables(model, TOKENS)
-        sites = find_sites(model, variables, TOKENS)
-        self.assertEqual([site.config.empty for site in sites], [False] * 5 + [True, False])
+        layers = qscale.summary(model, variables, TOKENS).layers
+        self.assertEqual([layer.weight for layer in layers], ["int8"] * 5 + ["float32", "int8"])
         packed, apply = qscale.pack(model, variables, TOKENS), jax.jit(model.apply)
         self.assertIsInstance(packed["params"]["Readout_0"]["readout"], qscale.QArray)
         assert_close(apply(packed, TOKENS), apply(variables, TOKENS))
