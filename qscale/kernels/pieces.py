@@ -66,6 +66,10 @@ class Piece:
 
     def _window(self, ref: Ref, axes: Axes) -> Ref:
         spans = pl.ds(self.row, self.shape[0]), pl.ds(self.vector, self.vectors), slice(None)
+        if axes in (FULL, VECTOR) and self.shape[0] == 1 and not self.interpret:
+            # In jax 0.10, a slice of one row keeps strides that Mosaic cannot fold into the layout.
+            row = ref.at[(self.row, *(spans[a] for a in axes[1:]))]
+            return row.reshape((1, *row.shape))
         return ref.at[tuple(spans[a] for a in axes)]
 
     def spread(self, value: Array, axes: Axes) -> Array:

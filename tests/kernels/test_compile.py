@@ -47,6 +47,10 @@ class KernelTest(parameterized.TestCase):
         function = every_form(quantizer, axis, "pallas")
         self.assert_kernels_fit(compile_for_h100(function, *[(shape, dtype)] * 2))
 
+    def test_tiles_of_one_row(self):
+        quantize = lambda x: qscale.quantize(x, "int8", implementation="pallas")
+        self.assert_kernels_fit(compile_for_h100(quantize, ((8, 73728), BF16)))
+
     @parameterized.parameters(jnp.int8, jnp.float16, BF16, F32)
     def test_sign(self, dtype):
         sign = lambda x: qscale.sign(x, implementation="pallas")
