@@ -101,6 +101,7 @@ class LearnedRule(StoredRule):
 
 
 _SHARES_AN_OCTAVE, _OCTAVES = 6, 6
+_FINE_GRID = 63  # The largest level of int7 and uint6.
 
 
 def _share_of_least_error(v: Array, axes: Axes, grid: Grid) -> Array:
@@ -135,7 +136,8 @@ class Lsq(LearnedRule):
         return ("step",)
 
     def pools_by_max(self, grid: Grid) -> bool:
-        return False
+        # A fine grid's best step hardly clips, so a mean of several would clip the wider batches.
+        return grid.high >= _FINE_GRID
 
     def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
         below, above = reductions.extent(x, axes)

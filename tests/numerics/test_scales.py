@@ -156,6 +156,15 @@ class LearnedRuleTest(parameterized.TestCase):
             least = min(map(error, np.abs(row).max() / high * np.geomspace(0.005, 1.2, 400)))
             self.assertLess(error(step), 1.12 * least)
 
+    @parameterized.parameters(("int4", -8, 7), ("int5", -16, 15), ("int8", -128, 127))
+    def test_lsq_pools_batches_near_the_least_error(self, name, low, high):
+        x, quantizer = normal(32, 512), Quantizer(name, scale=qscale.Lsq())
+        steps = np.asarray(qscale.initial_state(x, quantizer)["step"])
+        pooled = steps.max() if quantizer.rule.pools_by_max(quantizer.grid) else steps.mean()
+        error = lambda s: ((np.rint(np.clip(x / s, low, high)) * s - x) ** 2).sum()
+        least = min(map(error, np.abs(x).max() / high * np.geomspace(0.1, 1.2, 100)))
+        self.assertLess(error(pooled), 1.12 * least)
+
     def test_a_step_driven_through_zero_still_works(self):
         quantizer, x = Quantizer("int4", scale=qscale.Lsq()), normal(1, 40)
         forth, back, stuck = (self.run_rule(quantizer, x, step=[s]) for s in (0.2, -0.2, 0))
