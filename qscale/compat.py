@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 _VERSION = jax.__version_info__
 
@@ -81,6 +82,11 @@ def call_of(equation: Any) -> tuple[str, dict[str, Any]]:
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants. `ClosedJaxpr` and `Jaxpr` are one class from 0.12 on."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def without_constants(closed: ClosedJaxpr) -> Any:
+    """The jaxpr, holding no tracer. From 0.12 on it keeps its constants, so zeros replace them."""
+    return ClosedJaxpr(closed.jaxpr, [0] * len(closed.consts)).jaxpr
 
 
 def dce_rule(rule: Any) -> Any:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
+from qscale import compat
 from qscale.numerics import outliers, packing
 from qscale.numerics.encoding import Request
 from qscale.numerics.fence import fence
@@ -25,22 +26,25 @@ _NO_SECOND_DERIVATIVE = (
     "Use jax.checkpoint where a second derivative passes."
 )
 
+# Two masks, as of -1e9 and -∞, often meet in a row. Each size costs a bit for every element.
+_SIZES_OF_OUTLIER = 2
+
 
 class _Stored(NamedTuple):
     """A float array between the passes."""
 
     codes: QArray
-    outliers: outliers.Outliers | None
+    outliers: list[outliers.Outliers]
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _keep(x: Array, quantizer: Quantizer) -> _Stored:
-    last, huge = (x.ndim - 1,), None
-    if quantizer.rule.measured:
+    last, shrunk = (x.ndim - 1,), []
+    for _ in range(_SIZES_OF_OUTLIER if quantizer.rule.measured else 0):
         x, huge = outliers.shrink(x.astype(jnp.float32))
-        huge = huge._replace(where=packing.pack_mask(in_whole_parts(huge.where, last, 8)))
+        shrunk.append(huge._replace(where=packing.pack_mask(in_whole_parts(huge.where, last, 8))))
     request = Request(quantizer, last, saved=True)
-    return _Stored(quantize_operand(x, None, None, request, "auto"), huge)
+    return _Stored(quantize_operand(x, None, None, request, "auto"), shrunk)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -48,8 +52,8 @@ def _restore(kept: _Stored, original: Any) -> Array:
     def placed(x: Array) -> Array:
         return jax.reshard(x, original.sharding) if original.sharding.mesh.explicit_axes else x
 
-    x, huge = placed(kept.codes.dequantize()), kept.outliers
-    if huge is not None:
+    x = placed(kept.codes.dequantize())
+    for huge in reversed(kept.outliers):
         where = placed(packing.unpack_mask(huge.where, x.shape))
         x = outliers.restore(x, huge._replace(where=where))
     return x.astype(original.dtype)
@@ -133,7 +137,8 @@ def call(function: Callable[[Any], Any], quantizer: Quantizer, first: Any) -> An
         return jax.checkpoint(lambda first: function(kept(first)))(first)
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(first)
     firsts = [jnp.asarray(x) for x in jax.tree.leaves(first)]
-    results = _run(closed.jaxpr, quantizer, firsts, [jnp.asarray(x) for x in closed.consts])
+    others = [jnp.asarray(x) for x in closed.consts]
+    results = _run(compat.without_constants(closed), quantizer, firsts, others)
     # What is only handed on goes around, or the next block would take it to have a gradient.
     given = dict(zip(closed.jaxpr.invars, firsts))
     results = [

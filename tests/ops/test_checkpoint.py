@@ -96,6 +96,25 @@ class CheckpointTest(parameterized.TestCase):
 
         assert_close(run(qscale.checkpoint), run(jax.checkpoint), 0.02)
 
+    @parameterized.parameters((-1e9, -np.inf), (-1e4, -1e9), (-1e9, np.finfo("f").min))
+    def test_two_masks_do_not_ruin_the_gradient(self, causal, padding):
+        masks = np.where(np.tri(8, 64, 20), 0, causal), np.where(np.arange(64) < 50, 0, padding)
+        logits = (normal(8, 64) + sum(masks)).astype("f")
+        expected = value_and_grads(nn.softmax, logits)
+        assert_close(value_and_grads(qscale.checkpoint(nn.softmax), logits), expected, 0.02)
+
+    def test_huge_elements_of_two_sizes_leave_the_rest_their_precision(self):
+        x = jnp.asarray(normal(8, 256)).at[::2, 5].set(5000).at[:4, 9].set(-200)
+        restored = jax.grad(qscale.checkpoint(lambda x: (x * x).sum() / 2))(x)
+        np.testing.assert_allclose(restored, x, rtol=0.008, atol=0.02)
+
+    def test_what_it_closes_over_does_not_leak(self):
+        block = lambda x, w: qscale.checkpoint(lambda x: jnp.tanh(x @ w))(x)
+        w, rounded = normal(12, 5), fake_quantize(self.x, "int8")
+        with jax.checking_leaks():
+            found = jax.jit(jax.grad(lambda w: block(self.x, w).sum()))(w)
+        assert_close(found, rounded.T @ (1 - np.tanh(rounded @ w) ** 2))
+
     def test_positions_beside_the_activation_stay_exact(self):
         block = lambda carry: (carry[0] * jnp.sin(carry[1]), carry[1])
         positions = 77 * jnp.arange(12.0)
