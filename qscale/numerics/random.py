@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from qscale.numerics.groups import is_known
+
 Seed = tuple[Array, Array]
 """Two uint32 scalars."""
 
@@ -46,7 +48,8 @@ def index_terms(shape: tuple[int, ...]) -> tuple[Array, ...]:
 
     def term(axis: int) -> Array:
         line = [n if a == axis else 1 for a, n in enumerate(shape)]
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        after = math.prod(shape[axis + 1 :])
+        stride = np.uint32(after % 2**32) if is_known(after) else jnp.asarray(after, jnp.uint32)
         return lax.broadcasted_iota(jnp.uint32, line, axis) * stride
 
     return tuple(map(term, range(len(shape))))

@@ -20,7 +20,7 @@ from qscale.numerics.formats import (
     nan_unless,
     round_to_integer,
 )
-from qscale.numerics.groups import Axes
+from qscale.numerics.groups import Axes, is_known
 
 State = dict[str, Array]
 """What a rule measures or stores, by name: one value for each group."""
@@ -227,7 +227,13 @@ class Percentile(ScaleRule):
         require_positive("Percentile's p", self.p, most=100)
 
     def measure(self, x: Array, axes: Axes, grid: Grid) -> State:
-        place = (math.prod(x.shape[a] for a in axes) - 1) * self.p / 100
+        count = math.prod(x.shape[a] for a in axes)
+        if not is_known(count):
+            raise ValueError(
+                f"{self} cannot rank a group of the symbolic size {count}. Use another scale, a "
+                "granularity whose groups have a fixed size, or export with fixed sizes."
+            )
+        place = (count - 1) * self.p / 100
         below, above = _neighbours(jnp.abs(x), axes, int(place))
         value = below + (above - below) * (place % 1)
         return {"range": nan_unless(reductions.absmax(x, axes) <= HUGE, value)}

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -39,7 +40,10 @@ def _looks_ahead(padding: tuple[int, int], window: int) -> bool:
     both sides and trims; or whose layer has a window of one.
     """
     low, high = padding
-    return is_known(low, high) and low <= high and high > 0 and low < window - 1
+    try:
+        return low <= high and high > 0 and low < window - 1
+    except jax.errors.InconclusiveDimensionOperation:  # It depends on a symbolic size.
+        return False
 
 
 def scaled_for(op: Conv, kernel: tuple[int, ...], config: QuantConfig, masked: bool) -> Conv:
@@ -49,7 +53,7 @@ def scaled_for(op: Conv, kernel: tuple[int, ...], config: QuantConfig, masked: b
     looks_ahead = set(op.lhs_dilation) <= {1} and all(map(_looks_ahead, op.padding, window))
     measured = isinstance(config.act, Quantizer) and config.act.rule.measured
     by_position = len(window) == 1 or masked or (measured and not looks_ahead)
-    return dataclasses.replace(op, by_position=by_position)
+    return dataclasses.replace(op, by_position=by_position, is_pointwise=set(window) == {1})
 
 
 def convolve(

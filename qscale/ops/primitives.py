@@ -1,13 +1,14 @@
 """JAX's bilinear functions, described for the quantized product."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qscale.numerics.groups import Axes, Shape
+from qscale.numerics.groups import Axes, Shape, is_known
 from qscale.ops.bilinear import EXPERT, Bilinear, Labels, Tensor
 from qscale.ops.sharding import explicit_mesh, vary_like
 
@@ -216,7 +217,10 @@ class Convolution(Bilinear):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Conv(Convolution, _JaxOp):
-    """`lax.conv_general_dilated`, with its padding as numbers."""
+    """`lax.conv_general_dilated`, with its padding as numbers.
+
+    If it `is_pointwise`, its window is one position, whose scale can be applied to the result.
+    """
 
     strides: Shape
     padding: tuple[tuple[int, int], ...]
@@ -224,6 +228,7 @@ class Conv(Convolution, _JaxOp):
     rhs_dilation: Shape
     feature_groups: int
     batch_groups: int
+    is_pointwise: bool = False
 
     @property
     def is_plain(self) -> bool:
@@ -231,10 +236,41 @@ class Conv(Convolution, _JaxOp):
         ones = {self.feature_groups, self.batch_groups, *self.lhs_dilation} == {1}
         return ones and self.numbers == channels_last(len(self.strides))
 
+    @property
+    def has_known_padding(self) -> bool:
+        """Whether no padding depends on a symbolic size."""
+        return all(is_known(*pair) for pair in self.padding)
+
     def __call__(self, lhs: Array, rhs: Array, out_dtype: Any = None) -> Array:
-        windows = self.strides, self.padding, self.lhs_dilation, self.rhs_dilation, self.numbers
+        padding, dilation = self.padding, self.lhs_dilation
+        if not self.has_known_padding:  # JAX takes symbolic padding only by a name, as "SAME".
+            lhs = self._padded(lhs, self.numbers.lhs_spec[2:])
+            padding, dilation = ((0, 0),) * len(padding), (1,) * len(dilation)
+        windows = self.strides, padding, dilation, self.rhs_dilation, self.numbers
         groups = self.feature_groups, self.batch_groups
         return lax.conv_general_dilated(lhs, rhs, *windows, *groups, **self.options(out_dtype))
+
+    def carry(self, factor: Array, tensor: Tensor, to: Tensor) -> Array | None:
+        left, _, out = self.labels(tensor.shape, to.shape)
+        if not self.is_pointwise or (tensor.labels, to.labels) != (left, out):
+            return tensor.carry(factor, to)
+        positions, places = self.numbers.lhs_spec[2:], self.numbers.out_spec[2:]
+        varying = [axis for axis in positions if factor.shape[axis] != 1]
+        labels, strides = list(left), [1] * factor.ndim
+        for axis, place, stride in zip(positions, places, self.strides):
+            labels[axis], strides[axis] = out[place], stride
+        # A place that sees only padding has scale 0, as any group of zeros does.
+        padded = self._padded(factor, varying)
+        by_place = lax.slice(padded, (0,) * factor.ndim, padded.shape, strides)
+        return Tensor(by_place.shape, tuple(labels)).carry(by_place, to)
+
+    def _padded(self, x: Array, axes: Sequence[int]) -> Array:
+        """`x`, laid out as the input is, with the zeros of padding and dilation along `axes`."""
+        edges = [(0, 0, 0)] * x.ndim
+        for axis, pair, dilation in zip(self.numbers.lhs_spec[2:], self.padding, self.lhs_dilation):
+            if axis in axes:
+                edges[axis] = (*pair, dilation - 1)
+        return lax.pad(x, vary_like(jnp.zeros((), x.dtype), x), edges)
 
 
 def channels_last(rank: int) -> lax.ConvDimensionNumbers:

@@ -108,3 +108,34 @@ class ArgumentTest(parameterized.TestCase):
         both = jax.jit(lambda x: (layer.apply(variables, x), gradients(layer)(variables, x)))
         shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3, 3, 8"), x.dtype)
         assert_close(jax.export.export(both)(shape).call(x), both(x))
+
+    def check_export(self, function, sizes, *shapes):
+        function = jax.jit(function)
+        symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape(sizes), jnp.float32)
+        exported = jax.export.export(function)(symbolic)
+        for shape in shapes:
+            assert_close(exported.call(normal(*shape)), function(normal(*shape)))
+
+    @parameterized.parameters("w8a8g8", "mxfp4", "nvfp4")
+    def test_stochastic_gradients_export_with_a_symbolic_length(self, config):
+        layer = qscale.QuantDense(4, config=config)
+        variables = layer.init(KEY, normal(2, 3, 64))
+        loss = lambda v, x: (layer.apply(v, x, rngs={"quant": KEY}) ** 2).sum()
+        self.check_export(lambda x: jax.grad(loss, (0, 1))(variables, x), "b, t, 64", (2, 3, 64))
+
+    @parameterized.parameters(
+        qscale.QuantConv(4, (3, 3), 2, config="w8a8"),
+        qscale.QuantConv(4, (1, 1), 2, config="w8a8"),
+        qscale.QuantConv(4, (2, 2), 2, config="w8"),
+        qscale.QuantConv(4, (3, 3), 2, config="binary"),
+        qscale.quantize_model(nn.Conv(4, (3, 3), 2), "w8a8"),
+    )
+    def test_a_strided_convolution_exports_with_a_symbolic_image(self, layer):
+        variables = layer.init(KEY, normal(2, 5, 5, 32))
+        apply = lambda x: layer.apply(variables, x)
+        self.check_export(apply, "b, h, w, 32", (2, 5, 6, 32), (1, 4, 4, 32))
+
+    def test_a_percentile_of_a_symbolic_size_is_refused(self):
+        role = Quantizer("int8", scale=qscale.Percentile(99), granularity="tensor")
+        with self.assertRaisesRegex(ValueError, r"Percentile.*symbolic size 64\*b.*fixed"):
+            self.check_export(lambda x: qscale.fake_quantize(x, role), "b, 64")

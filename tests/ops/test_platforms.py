@@ -114,6 +114,11 @@ class TpuTest(parameterized.TestCase):
         program = lowered(convolve("w8a8"), "tpu", (2, 8, 8, 4), (3, 3, 4, 8))
         self.assertEqual(products(program), [("i8", "i8", "i32", False)])
 
+    @parameterized.parameters(((1, 1), "SAME"), ((2, 3), "VALID"), ((2, 1), ((1, 2), (0, 1))))
+    def test_a_window_of_one_stays_in_8_bits(self, strides, padding):
+        program = lowered(convolve("w8a8", padding, strides), "tpu", (2, 8, 8, 4), (1, 1, 4, 8))
+        self.assertEqual(products(program), [("i8", "i8", "i32", False)])
+
 
 class AgreementTest(parameterized.TestCase):
     def tearDown(self):

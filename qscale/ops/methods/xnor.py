@@ -29,7 +29,7 @@ def applies(job: Job) -> bool:
     op = product.op
     if isinstance(op, Conv):
         whole_words = a.shape[-1] % 32 == 0 and b.groups.axes == tuple(range(len(b.shape) - 1))
-        return op.is_plain and whole_words
+        return op.is_plain and whole_words and op.has_known_padding
     summed = [tensor.axes_missing_from(product.out) for tensor in (product.lhs, product.rhs)]
     return product.is_matmul and [a.groups.axes, b.groups.axes] == summed
 
