@@ -100,9 +100,10 @@ def _operands(site: Site, output: tuple[int, ...]) -> Iterator[Tensor]:
     yield Tensor("weight", config.weight, kernel, site.axes)
     if config.act_bwd is not None:
         axes = roles.role_axes(config.act_bwd, product, lhs, lhs.axes_missing_from(rhs))
-        yield Tensor("act_bwd", config.act_bwd, x, axes)
+        yield Tensor("act_bwd", roles.role_of(config, "act_bwd"), x, axes)
     if config.weight_bwd is not None and not isinstance(kernel, QArray):
-        yield Tensor("weight_bwd", config.weight_bwd, kernel, rhs.axes_missing_from(lhs))
+        role = roles.role_of(config, "weight_bwd")
+        yield Tensor("weight_bwd", role, kernel, rhs.axes_missing_from(lhs))
 
 
 def forward_tensors(site: Site, output: tuple[int, ...] | None) -> list[Tensor]:

@@ -22,7 +22,7 @@ from qscale.numerics.scales import State
 from qscale.numerics.tangents import first_order_only
 from qscale.ops import backend, roles
 from qscale.ops.bilinear import Bilinear, Pass, Target, Tensor
-from qscale.ops.config import ConfigLike, QuantConfig, Role, as_config
+from qscale.ops.config import ConfigLike, QuantConfig, as_config
 from qscale.ops.methods import table
 from qscale.ops.methods.job import Operand, make_job
 from qscale.ops.notes import Claim, Reach, claimed, deferring, stand_in
@@ -63,7 +63,9 @@ UNSCALED = Factors()
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _Setup:
+    """The static part of a call, which its three products share."""
+
     forward: Pass
     config: QuantConfig
     implementation: str
@@ -71,8 +73,8 @@ class _Plan:
     dtype: Any
     out_dtype: Any
 
-    def given(self, group_sizes: Array | None) -> "_Plan":
-        """The plan, with the sizes that a ragged product needs in order to multiply."""
+    def given(self, group_sizes: Array | None) -> "_Setup":
+        """The setup, with the sizes that a ragged product needs in order to multiply."""
         forward = dataclasses.replace(self.forward, op=self.forward.op.given(group_sizes))
         return dataclasses.replace(self, forward=forward)
 
@@ -106,16 +108,16 @@ def apply_function(function: Any, x: Array, name: str) -> Array:
 
 
 def _apply_role(
-    name: str, x: Array, tensor: Tensor, axes: Axes, state: State | None, key: Any, plan: _Plan
+    name: str, x: Array, tensor: Tensor, axes: Axes, state: State | None, key: Any, setup: _Setup
 ) -> tuple[Array, Coded | None]:
     """The carrier and codes of `x` in a role, or its float value and None."""
-    role: Role = getattr(plan.config, name)
+    role = roles.role_of(setup.config, name)
     if not isinstance(role, Quantizer):
         return x if role is None else apply_function(role, x, name), None
     if role.element.bits == 32 and not role.noise and x.dtype.itemsize <= 4:
         return x, None
-    request = roles.request(name, role, roles.role_axes(role, plan.forward, tensor, axes))
-    arguments = x, state, key, request, plan.implementation, name
+    request = roles.request(name, role, roles.role_axes(role, setup.forward, tensor, axes))
+    arguments = x, state, key, request, setup.implementation, name
     return (fake_quantize_operand(*arguments), None) if role.noise else encode_operand(*arguments)
 
 
@@ -129,7 +131,7 @@ def _masked(operand: Operand, mask: Array | None) -> Operand:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _multiply(
-    plan: _Plan,
+    setup: _Setup,
     lhs: Array,
     rhs: Array | None,
     sides: tuple[_Side, _Side],
@@ -138,7 +140,7 @@ def _multiply(
 ) -> Array:
     a = sides[0].coded or lhs
     b = _masked(sides[1].coded or rhs, pattern.mask)  # type: ignore[arg-type]
-    return plan.given(pattern.group_sizes).multiply("out", a, b)
+    return setup.given(pattern.group_sizes).multiply("out", a, b)
 
 
 _first_order_only = functools.partial(
@@ -148,44 +150,44 @@ _first_order_only = functools.partial(
 )
 
 
-def _save(target: Target, carrier: Any, side: _Side, key: Any, plan: _Plan) -> QArray | Operand:
+def _save(target: Target, carrier: Any, side: _Side, key: Any, setup: _Setup) -> QArray | Operand:
     """What the backward product that gives `target` reads of the other operand."""
-    name, role = roles.cotangent_role(plan.config, target)
+    name, role = roles.cotangent_role(setup.config, target)
     if isinstance(role, Quantizer) and role.random:
         require_key(key, role, name)  # Here, where the user's own call is still on the stack.
     value, coded = carrier, side.coded
     if side.original is not None:
-        product, name = plan.forward.to(target), "weight_bwd" if target == "lhs" else "act_bwd"
+        product, name = setup.forward.to(target), "weight_bwd" if target == "lhs" else "act_bwd"
         axes = product.b.axes_missing_from(product.result)
-        value, coded = _apply_role(name, side.original, product.b, axes, None, key, plan)
+        value, coded = _apply_role(name, side.original, product.b, axes, None, key, setup)
     return value if coded is None else coded.for_backward()
 
 
 def _multiply_forward(
-    plan: _Plan,
+    setup: _Setup,
     lhs: Array,
     rhs: Array | None,
     sides: tuple[_Side, _Side],
     pattern: _Pattern,
     key: Any,
 ) -> tuple[Array, Any]:
-    saved = {"lhs": _save("lhs", rhs, sides[1], key, plan)}
+    saved = {"lhs": _save("lhs", rhs, sides[1], key, setup)}
     if rhs is not None:
-        saved["rhs"] = _save("rhs", lhs, sides[0], key, plan)
-    out = _multiply.fun(plan, lhs, rhs, sides, pattern, key)
+        saved["rhs"] = _save("rhs", lhs, sides[0], key, setup)
+    out = _multiply.fun(setup, lhs, rhs, sides, pattern, key)
     if jax.tree.leaves(sides):
         out, saved = _first_order_only((out, saved), (lhs, rhs))
     return out, (saved, pattern, key)
 
 
 def _quantize_cotangent(
-    cotangent: Array, folds: dict[Target, Array | None], key: Any, plan: _Plan
+    cotangent: Array, folds: dict[Target, Array | None], key: Any, setup: _Setup
 ) -> dict[Target, Operand]:
     """The cotangent as each backward product reads it."""
     result: dict[Target, Operand] = {}
     uses = {}
     for target, fold in folds.items():
-        (name, role), product = roles.cotangent_role(plan.config, target), plan.forward.to(target)
+        (name, role), product = roles.cotangent_role(setup.config, target), setup.forward.to(target)
         if not isinstance(role, Quantizer):
             result[target] = cotangent if role is None else apply_function(role, cotangent, name)
         elif role.element.bits == 32 and not role.noise:
@@ -195,7 +197,7 @@ def _quantize_cotangent(
             request = roles.request(name, role, roles.role_axes(role, product, product.out, axes))
             uses[target] = fold, rounding_seed(key, role, name), request
     source = lax.stop_gradient(cotangent)
-    encoded = backend.encode_cotangent(source, list(uses.values()), plan.implementation)
+    encoded = backend.encode_cotangent(source, list(uses.values()), setup.implementation)
     for (target, (fold, _, request)), (coded, _) in zip(uses.items(), encoded):
         operand: Operand = coded
         if request.quantizer.noise:
@@ -206,23 +208,23 @@ def _quantize_cotangent(
     return result
 
 
-def _multiply_backward(plan: _Plan, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
+def _multiply_backward(setup: _Setup, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
     saved, (mask, group_sizes), key = residuals
-    plan = plan.given(group_sizes)
+    setup = setup.given(group_sizes)
     if any(isinstance(operand, QArray | Coded) for operand in saved.values()):
         saved, cotangent = fence.after(saved, cotangent)
     operands, folds = {}, {}
     for target, operand in saved.items():
         operand = operand.unpack() if isinstance(operand, QArray) else operand
         operand = _masked(operand, mask if target == "lhs" else None)
-        role = roles.cotangent_role(plan.config, target)[1]
-        folds[target] = roles.fold(plan.forward.to(target), operand, role)
+        role = roles.cotangent_role(setup.config, target)[1]
+        folds[target] = roles.fold(setup.forward.to(target), operand, role)
         if isinstance(operand, Coded) and folds[target] is not None:
             operand = operand.unscaled()
         operands[target] = operand
     gradients = {
-        target: plan.multiply(target, quantized, operands[target])
-        for target, quantized in _quantize_cotangent(cotangent, folds, key, plan).items()
+        target: setup.multiply(target, quantized, operands[target])
+        for target, quantized in _quantize_cotangent(cotangent, folds, key, setup).items()
     }
     return gradients.get("lhs"), gradients.get("rhs"), None, None, None
 
@@ -231,25 +233,25 @@ _multiply.defvjp(_multiply_forward, _multiply_backward)
 
 
 def _quantize_and_multiply(
-    plan: _Plan, lhs: Array, rhs: Array | QArray, pattern: _Pattern, scales: Scales, key: Any
+    setup: _Setup, lhs: Array, rhs: Array | QArray, pattern: _Pattern, scales: Scales, key: Any
 ) -> Array:
-    config, forward = plan.config, plan.forward
+    config, forward = setup.config, setup.forward
     lhs, rhs, scales = vary_like((lhs, rhs, scales), pattern, key)
     axes = forward.op.row_axes(forward.lhs, forward.out)
-    left, coded = _apply_role("act", lhs, forward.lhs, axes, scales.get("act"), key, plan)
+    left, coded = _apply_role("act", lhs, forward.lhs, axes, scales.get("act"), key, setup)
     left_side = _Side(coded, None if config.act_bwd is None else lax.stop_gradient(lhs))
     if isinstance(rhs, QArray):
         right, coded = None, rhs.unpack()
-        rhs = coded.values(plan.dtype)
+        rhs = coded.values(setup.dtype)
         if isinstance(config.weight, Quantizer) and config.weight.noise:
             right, coded = with_noise(rhs, rhs, config.weight, key, "weight"), None
     else:
         axes = forward.rhs.axes_missing_from(forward.out)
         right, coded = _apply_role(
-            "weight", rhs, forward.rhs, axes, scales.get("weight"), key, plan
+            "weight", rhs, forward.rhs, axes, scales.get("weight"), key, setup
         )
     right_side = _Side(coded, None if config.weight_bwd is None else lax.stop_gradient(rhs))
-    return _multiply(plan, left, right, (left_side, right_side), pattern, key)
+    return _multiply(setup, left, right, (left_side, right_side), pattern, key)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -269,7 +271,7 @@ def _product(
     shapes, free = (lhs.shape, rhs.shape), op.abstractly()
     operands = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
     out = jax.eval_shape(free.given(pattern.group_sizes), *operands)
-    plan = _Plan(
+    setup = _Setup(
         Pass.forward(free, *shapes, out.shape), config, implementation, factors, dtype, out.dtype
     )
 
@@ -277,7 +279,7 @@ def _product(
         kernel = rhs.dequantize().astype(dtype) if isinstance(rhs, QArray) else rhs
         return op.given(pattern.group_sizes)(*lax.stop_gradient((lhs, kernel)))
 
-    run = functools.partial(_quantize_and_multiply, plan)
+    run = functools.partial(_quantize_and_multiply, setup)
     return on_auto_axes(run, like, lhs, rhs, pattern, scales, key)
 
 

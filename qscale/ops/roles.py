@@ -14,12 +14,19 @@ from qscale.ops.config import COTANGENT_ROLES, SAVED_ROLES, QuantConfig, Role
 def cotangent_role(config: QuantConfig, target: Target) -> tuple[str, Role]:
     """The name and role of the cotangent, in the backward product that gives `target`."""
     name = "grad_dx" if target == "lhs" else "grad_dw"
-    role = getattr(config, name) or config.grad
-    return name, _unclipped(role) if isinstance(role, Quantizer) else role
+    return name, _unclipped(getattr(config, name) or config.grad)
 
 
-def _unclipped(role: Quantizer) -> Quantizer:
-    """For a cotangent, "absmax" replaces a default scale that would clip most of its power."""
+def role_of(config: QuantConfig, name: str) -> Role:
+    """The role called `name`, as it is applied to an operand."""
+    role = getattr(config, name)
+    return _unclipped(role) if name in SAVED_ROLES else role
+
+
+def _unclipped(role: Role) -> Role:
+    """In a backward product, "absmax" replaces a default scale that would shrink the gradient."""
+    if not isinstance(role, Quantizer):
+        return role
     stochastic_sign = role.format == "binary" and role.stochastic
     clips = role.scale is None and (isinstance(role.rule, AbsMean) or stochastic_sign)
     return role.replace(scale="absmax") if clips else role

@@ -92,6 +92,27 @@ class RoleTest(parameterized.TestCase):
         expected = convolve(None)(q(x, 3), q(w.reshape(-1, 5), 0).reshape(w.shape))
         assert_close(convolve({"weight": role, "act": role})(x, w), expected)
 
+    @parameterized.parameters(
+        ((1, 1), "SAME", (1, 1), 1),
+        ((2, 3), "SAME", (1, 1), 2),
+        ((2, 1), ((1, 2), (-1, 3)), (1, 1), 1),
+        ((1, 2), ((0, 1), (2, 0)), (2, 3), 1),
+    )
+    def test_a_window_of_one_scales_each_position(self, strides, padding, dilation, groups):
+        # Whole levels under a scale for each position, so only the cotangent can round.
+        gains = 2.0 ** np.random.default_rng(0).integers(-2, 3, (2, 5, 5, 1))
+        x = (gains * fake_quantize(normal(2, 5, 5, 8), "int8", 3)).astype("f")
+        w = fake_quantize(normal(1, 1, 8 // groups, 6), "int8", 2)
+        options = dict(lhs_dilation=dilation, feature_group_count=groups)
+        plain = functools.partial(
+            lax.conv_general_dilated, window_strides=strides, padding=padding, **options
+        )
+        expected = value_and_grads(functools.partial(plain, dimension_numbers=LAYOUT), x, w)
+        for grad, error in (None, 1e-5), ("int16", 1e-3):
+            config = qscale.preset("w8a8").replace(grad=grad)
+            found = value_and_grads(convolve(config, padding, strides, **options), x, w)
+            assert_close(found, expected, error)
+
     def test_functions_take_any_role(self):
         config = {"weight": jnp.tanh, "act": jnp.sin, "grad_dx": jnp.sign, "act_bwd": jnp.cos}
         x, w, g = self.x, self.w, self.g
@@ -165,6 +186,15 @@ class BiasTest(parameterized.TestCase):
         x, w = 0.995 * np.sign(normal(256, 64)), 0.995 * np.sign(normal(64, 256))
         np.testing.assert_allclose(self.gains("mxfp8", x, w, normal(256, 256)), 1, atol=0.01)
         np.testing.assert_array_equal(qscale.fake_quantize(x, "mxfp8"), 0.875 * np.sign(x))
+
+    @parameterized.parameters("int2", "ternary")
+    def test_saved_operands_of_three_levels_are_not_clipped(self, name):
+        saved_as = lambda role: dict.fromkeys(("act_bwd", "weight_bwd"), role)
+        x, w, cotangent = normal(256, 64), normal(64, 256, seed=1), normal(256, 256, seed=2)
+        stochastic = saved_as(Quantizer(name, rounding="stochastic"))
+        np.testing.assert_allclose(self.gains(stochastic, x, w, cotangent), 1, atol=0.05)
+        on_levels = (np.sign(a) * (np.abs(a) > 1) for a in (x, w))
+        np.testing.assert_allclose(self.gains(saved_as(name), *on_levels, cotangent), 1, atol=1e-5)
 
     def test_a_gradient_quantizer_that_drops_negatives_is_refused(self):
         with self.assertRaisesRegex(ValueError, "grad_dw.*negative.*minmax"):
