@@ -35,11 +35,6 @@ def refusal(target: Any, problems: list[str], advice: str) -> ValueError:
     return ValueError(f"The file does not fit this {type(target).__name__}: {text}. {advice}")
 
 
-def whole_shape(x: Any) -> tuple[int, ...]:
-    """The shape of an array, or of a `QArray`'s values with their stacked axes."""
-    return x.stack_shape + x.groups.shape if isinstance(x, QArray) else np.shape(x)
-
-
 def in_words(packed: QArray) -> str:
     """All that decides how the codes of `packed` are read."""
     return meaning(packed.format, packed.groups, packed.parts)

@@ -6,10 +6,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from qscale.io import fit, layout, nodes
 from qscale.numerics.qarray import QArray
 from qscale.ptq import placement
+from qscale.transform.programs import unboxed
 from qscale.transform.trees import Calibrated, Path, is_array, is_packed
 
 _KINDS: dict[str, Any] = {
@@ -35,7 +37,7 @@ def _is_scalar(x: Any) -> bool:
 
 def _in_words(x: Any) -> str:
     if is_packed(x):
-        return f"a QArray of shape {fit.whole_shape(x)}"
+        return f"a QArray of shape {x.shape}"
     if is_array(x):
         return f"an array of shape {x.shape}"
     if x is None or layout.is_number(x):
@@ -74,7 +76,7 @@ class _Filling:
                 placement.boxed_like(value, own) if is_packed(value) else own.replace(value=value)
             )
         if _is_tensor(own) and _is_tensor(stored):
-            return self._tensor(placement.unboxed(stored), own, path)
+            return self._tensor(unboxed(stored), own, path)
         if _is_scalar(own) and _is_scalar(stored):
             return stored  # A step's count is a number until `jit` makes an array of it.
         branch = None if is_packed(own) else nodes.branch(own)
@@ -92,9 +94,9 @@ class _Filling:
         return Calibrated(value, self.node(own.scales, stored.scales, (*path, "scales")))
 
     def _tensor(self, stored: Any, own: Any, path: Path) -> Any:
-        bare = placement.unboxed(own)
-        if fit.whole_shape(stored) != fit.whole_shape(bare):
-            self._differ(path, str(fit.whole_shape(stored)), str(fit.whole_shape(bare)))
+        bare = unboxed(own)
+        if np.shape(stored) != np.shape(bare):
+            self._differ(path, str(np.shape(stored)), str(np.shape(bare)))
         elif _kind(stored) != _kind(bare):
             self._differ(path, _kind(stored), _kind(bare))
         elif not is_packed(bare):

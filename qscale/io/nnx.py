@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, traverse_util
 
 from qscale.io import fit
@@ -23,7 +24,7 @@ def values(tree: Any) -> dict[Any, Any]:
 
 
 def _shape(value: Any) -> Any:
-    return jax.tree.map(fit.whole_shape, value, is_leaf=lambda x: isinstance(x, QArray))
+    return jax.tree.map(np.shape, value, is_leaf=lambda x: isinstance(x, QArray))
 
 
 def _contraction(layer: Any, name: Any) -> fit.Contraction | None:

@@ -361,12 +361,6 @@ class QArray:
         scale = Scale(step, self.zero_point, self.tensor_scale)
         return Coded(levels, scale, codes, format, groups, self.dtype)
 
-    def take(self, indices: Array) -> "QArray":
-        """The given rows of a matrix that was quantized along its last axis."""
-        groups = dataclasses.replace(self.groups, shape=(len(indices), *self.shape[1:]))
-        rows = lambda leaf: leaf[indices] if leaf.ndim and len(leaf) == self.shape[0] else leaf
-        return dataclasses.replace(jax.tree.map(rows, self), groups=groups)
-
     @jax.jit
     def dequantize(self) -> Array:
         """The values that the codes stand for, in `dtype`."""
