@@ -12,9 +12,9 @@ from absl.testing import parameterized
 
 import qscale
 from qscale import QArray, Quantizer
+from tests.io.test_files import FileCase, assert_same
 from tests.model import models
 from tests.model.models import assert_close, init, run
-from tests.model.test_files import FileCase, assert_same
 
 X = models.normal(4, 64)
 BF16 = jnp.bfloat16
@@ -165,6 +165,15 @@ class OptimizerTest(parameterized.TestCase):
         assert_same((after.codes, after.zero_point), (before.codes, before.zero_point))
         assert_close(nn.unbox(after).dequantize(), nn.unbox(before).dequantize(), 1e-4)
         self.assertTrue((packed["params"]["bias"] < start["params"]["bias"] - 0.25).all())
+
+    @parameterized.parameters("mxfp4", "mxfp8")
+    def test_mx_scales_in_float32_take_a_zero_update(self, format):
+        model, start = packed_layer(format)
+        widen = lambda x: x.astype(jnp.float32) if x.dtype == jnp.float8_e8m0fnu else x
+        packed, optimizer = jax.tree.map(widen, start), optax.set_to_zero()
+        updates, _ = optimizer.update(packed, optimizer.init(packed))
+        after = optax.apply_updates(packed, updates)
+        np.testing.assert_array_equal(model.apply(after, X), model.apply(start, X))
 
     @parameterized.parameters("e4m3", "e5m2", "mxfp4", "nvfp4")
     def test_floats_too_narrow_for_an_optimizer_are_refused(self, format):
