@@ -1,6 +1,7 @@
 """Imports point one way, and reach only public names."""
 
 import ast
+import graphlib
 import pathlib
 import subprocess
 import sys
@@ -16,9 +17,9 @@ LEVELS = [
     "numerics",
     "kernels",
     "ops",
-    "functions layers",
-    "unit nnx",
-    "model",
+    "functions transform",
+    "layers ptq",
+    "unit nnx analysis io",
     "optim benchmark",
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names.split()}
@@ -39,6 +40,14 @@ class StructureTest(absltest.TestCase):
             for name in imports(path):
                 if name[0] == "qscale" and name[1] != own:
                     self.assertLess(LEVEL[name[1]], LEVEL[own], f"{path} imports {'.'.join(name)}")
+
+    def test_no_folder_has_a_cycle(self):
+        name_of = lambda path: ".".join(path.relative_to(ROOT.parent).with_suffix("").parts)
+        paths = {name_of(path): path for path in ROOT.rglob("*.py")}
+        modules = lambda name: {".".join(name), ".".join(name[:-1])} & paths.keys()
+        graph = {n: set().union(*map(modules, imports(path))) for n, path in paths.items()}
+        self.assertIn("qscale.ops.product", graph["qscale.ops.dot"])
+        graphlib.TopologicalSorter(graph).prepare()
 
     def test_no_private_name_is_imported(self):
         for path in ROOT.rglob("*.py"):

@@ -168,22 +168,22 @@ def _rounds(use: Use) -> bool:
 def _float_products(survey: Survey, packed: set[Any]) -> Iterable[FloatProduct]:
     """Each product in which nothing is rounded. `packed` has the paths of kernels that are codes."""
     by_product = {use.product: use for use in survey.uses}
-    paths: dict[Product | None, list[str]] = {}
+    modules: dict[Product | None, list[str]] = {}
     for product in survey.products:
         use, spot = by_product.get(product), product.spot
         op, shapes = spot.equation.primitive.name, (spot.at(0).aval.shape, spot.at(1).aval.shape)
         if use and use.path is not None:
-            paths[product], op = uses.layer_name(use.path).split("/"), use.kind
+            name, op = uses.layer_name(use.path), use.kind
+            modules[product] = name.split("/")[:-1]
         else:
-            earlier = [paths[x.latest] for x in product.operands if x.latest in paths]
-            paths[product] = list(os.path.commonprefix(earlier))
+            earlier = [modules[x.latest] for x in product.operands if x.latest in modules]
+            modules[product] = list(os.path.commonprefix(earlier))
+            name = "/".join(modules[product])
         actions = spot.frame.actions.get(spot.equation_index, ())
         attends = any(isinstance(action, Attend) for action in actions)
         if not attends and not (use and (_rounds(use) or use.path in packed)):
             source = source_info_util.summarize(spot.equation.source_info)
-            yield FloatProduct(
-                "/".join(paths[product]), op, shapes, uses.total_multiply_adds(product), source
-            )
+            yield FloatProduct(name, op, shapes, uses.total_multiply_adds(product), source)
 
 
 def summary(model: Any, /, *arguments: Any, **keywords: Any) -> Summary:

@@ -78,8 +78,9 @@ def expected_axes(stored: QArray, contraction: Contraction | None) -> Axes:
     if contraction is None:
         return stored.groups.axes
     rank = len(stored.groups.shape)
-    if rank <= contraction.rank:
-        return tuple(axis for axis in contraction.axes if axis < rank)
+    if rank <= contraction.rank:  # The layer's own batch axes may be the stack's.
+        stacked = contraction.rank - rank
+        return tuple(axis - stacked for axis in contraction.axes if axis >= stacked)
     placings = itertools.combinations(range(rank), contraction.rank)
     choices = [tuple(placing[axis] for axis in contraction.axes) for placing in placings]
     return stored.groups.axes if stored.groups.axes in choices else choices[-1]

@@ -133,9 +133,10 @@ class Rules:
         names = sorted(parameters.union(*map(_ancestors, parameters)))
         for pattern, _ in self.overrides:
             if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
-                nearest = difflib.get_close_matches(
-                    pattern, list(filter(None, names)), n=8, cutoff=0
-                )
+                raw = [
+                    name for name in names if name.split("/")[-1] not in ("", "bias", *KERNEL_NAMES)
+                ]
+                nearest = difflib.get_close_matches(pattern, raw or names, n=8, cutoff=0)
                 raise ValueError(
                     f"The override {pattern!r} matches no module or parameter. A pattern starts "
                     "at the model, so write '*/name' for any depth. The nearest paths are "

@@ -70,8 +70,9 @@ class View:
     def keeps_order(self, before: Axes) -> bool:
         """Whether the elements of a row along `before` stay in their order."""
         long = {axis for axis in before if self.before[axis] != 1}
-        places = [new for old, new in sorted(self.links) if long & set(old)]
-        return places == sorted(places) and not self.flipped & long
+        by_place = sorted(self.links, key=lambda link: link[1])
+        order = [axis for old, _ in by_place for axis in old if axis in long]
+        return order == sorted(order) and not self.flipped & long
 
 
 def _in_place(rank: int) -> tuple[tuple[Axes, Axes], ...]:
@@ -117,6 +118,13 @@ def reshaped(before: Shape, after: Shape) -> View:
         return whole.reshape(*only(after, 1), x.shape[-1])
 
     return View(before, after, links, move)
+
+
+def _transposed_and_reshaped(before: Shape, after: Shape, order: Sequence[int]) -> View:
+    first = transposed(before, order)
+    second = reshaped(first.after, after)
+    links = tuple((tuple(order[axis] for axis in old), new) for old, new in second.links)
+    return View(before, after, links, lambda x, _: second.move(first.move(x, ()), ()))  # type: ignore[misc]
 
 
 def _broadcast(before: Shape, after: Shape, places: Sequence[int]) -> View:
@@ -256,6 +264,8 @@ def view_of(equation: Equation, result: int) -> View | None:
             return transposed(before, params["permutation"])
         case "reshape" if params["dimensions"] is None:
             return reshaped(before, after)
+        case "reshape":
+            return _transposed_and_reshaped(before, after, params["dimensions"])
         case "squeeze":
             axes = params["dimensions"]
             return _without(before, axes, lambda x, _: lax.squeeze(x, axes))

@@ -89,11 +89,12 @@ class ForwardTest(parameterized.TestCase):
         with self.assertRaisesRegex(Exception, r"\(4, 5\)"):
             QuantDense(6, use_bias=False).apply({"params": {"kernel": kernel}}, normal(2, 4))
 
-    def test_a_second_hook_is_refused(self):
-        with self.assertRaisesRegex(ValueError, "own dot_general"):
-            QuantDense(
-                2, config="w8", dot_general=lambda *a, **k: jax.lax.dot_general(*a, **k)
-            ).init(KEY, normal(2, 4))
+    def test_a_layer_may_have_its_own_dot_general(self):
+        doubled = lambda *args, **keywords: 2 * jax.lax.dot_general(*args, **keywords)
+        layer = QuantDense(2, use_bias=False, config="w8", dot_general=doubled)
+        x, kernel = normal(3, 4), normal(4, 2, seed=1)
+        expected = 2 * x @ fake_quantize(kernel, "int8", 0)
+        assert_close(layer.apply({"params": {"kernel": kernel}}, x), expected)
 
 
 EMA = {"act": Quantizer("int8", scale=qscale.Ema(0.75))}
@@ -158,6 +159,13 @@ class StoredScaleTest(parameterized.TestCase):
             {"act_range": 4},
         )
 
+    def test_a_layer_that_is_called_twice_uses_the_same_range_both_times(self):
+        layer, x = QuantDense(4, config=EMA), normal(5, 4)
+        model = nn.Sequential([layer, layer])
+        variables = self.calibrated(model, x)
+        first_row = lambda x: model.apply(variables, x, mutable="quant")[0][0]
+        assert_equal(first_row(x * np.float32([[1], [1000], [1], [1], [1]])), first_row(x))
+
     def test_ema_is_the_same_on_all_devices_and_updated_once_under_remat(self):
         layer, x = nn.remat(QuantDense)(2, config=EMA, axis_name="d"), jnp.array([[1.0, -4]])
         variables = self.calibrated(layer, x)
@@ -188,7 +196,7 @@ class StoredScaleTest(parameterized.TestCase):
         after = 0.75 * before + 0.25 * np.abs(inputs).max((1, 2))
         assert_close(state, {"quant": {"dense": {"act_range": after}}})
         with self.assertRaisesRegex(ValueError, "variable_axes"):
-            qscale.calibrate(scan(params=0), fresh, [(x, None)])
+            scan(params=0).apply(variables, x, None)
 
     def test_lsq_counts_an_activations_features_in_one_example(self):
         layer = QuantDense(3, config={"act": Quantizer("int4", scale=qscale.Lsq())})

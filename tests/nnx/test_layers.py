@@ -70,8 +70,11 @@ class LayersTest(parameterized.TestCase):
         make = functools.partial(qscale.nnx.QuantLinear, 8, 4, rngs=nnx.Rngs(0))
         with self.assertRaisesRegex(ValueError, "Unknown preset 'w9'"):
             make(config="w9")
-        with self.assertRaisesRegex(ValueError, "its own dot_general"):
-            make(config="w8", dot_general=functools.partial(jax.lax.dot_general))
+
+    def test_a_layer_may_have_its_own_dot_general(self):
+        doubled = lambda *args, **keywords: 2 * jax.lax.dot_general(*args, **keywords)
+        layer = qscale.nnx.QuantLinear(8, 4, config="w8", dot_general=doubled, rngs=nnx.Rngs(0))
+        assert_close(layer(X), 2 * X @ int8(layer.kernel[...]))
 
     def test_the_config_can_be_set(self):
         layer = qscale.nnx.QuantLinear(8, 4, rngs=nnx.Rngs(0))

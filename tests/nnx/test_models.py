@@ -1,4 +1,5 @@
 import pathlib
+import pickle
 import tempfile
 
 import jax
@@ -64,6 +65,35 @@ class Rewritten(nnx.Linear):
         return x @ self.kernel[...]
 
 
+class Tied(nnx.Module):
+    def __init__(self):
+        self.embed = nnx.Embed(5, 8, rngs=nnx.Rngs(0))
+        self.head = nnx.Einsum("...d,vd->...v", (5, 8), rngs=nnx.Rngs(0))
+        self.head.kernel = self.embed.embedding
+
+
+class Raw(nnx.Module):
+    def __init__(self):
+        self.kernels = nnx.List([nnx.Param(jnp.asarray(normal(8, 8, seed=i))) for i in (1, 2)])
+        self.calls = 0
+
+    def __call__(self, x):
+        return x @ self.kernels[0] @ self.kernels[1]
+
+    def sowing(self, x):
+        self.sow(nnx.Intermediate, "hidden", x := x @ self.kernels[0])
+        self.calls += 1
+        return x @ self.kernels[1]
+
+
+class Sampler(nnx.Module):
+    def __init__(self):
+        self.layer = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+
+    def sample(self, x):
+        return int(self.layer(x).argmax())
+
+
 class QuantizeModelTest(parameterized.TestCase):
     def test_a_clone_follows_the_overrides_and_shares_no_trace(self):
         model, encode = Net(), nnx.jit(lambda model: model.encode(X))
@@ -82,9 +112,67 @@ class QuantizeModelTest(parameterized.TestCase):
     def test_subclasses(self):
         assert_close(quantize_model(Doubled(), "w8")(X), 2 * X @ int8(Doubled().kernel[...]))
         model = nnx.Sequential(Rewritten(8, 3, rngs=nnx.Rngs(0)))
-        with self.assertRaisesRegex(ValueError, "Rewritten at /layers/0 cannot be quantized"):
-            quantize_model(model, "w8")(X)
+        assert_close(quantize_model(model, "w8")(X), X @ int8(model.layers[0].kernel[...]))
         self.assertLen(qscale.summary(model, X).float_products, 1)
+
+    def test_a_submodule_by_itself_and_any_name_of_a_shared_parameter(self):
+        plain = Tied()
+        table = np.asarray(plain.embed.embedding[...])
+        assert_close(quantize_model(plain, "w8").head(X), X @ table.T)
+        model = quantize_model(plain, None, overrides={"head": "w8"})
+        assert_close(model.head(X), X @ int8(table, 1).T)
+        assert_close(model.embed(np.arange(3)), int8(table, 1)[:3])
+
+    def test_raw_parameters_train_with_stored_scales_and_keys(self):
+        model = qscale.calibrate(quantize_model(Raw(), STORED), [X])
+        self.assertEqual(model.kernels_0_act_range[...], np.abs(X).max())
+        first, second = (nnx.grad(lambda m: jnp.sin(m(X)).sum())(model) for _ in range(2))
+        self.assertFalse(np.array_equal(first["kernels"][0][...], second["kernels"][0][...]))
+        labels = qscale.optim.labels(model, X)
+        self.assertCountEqual(jax.tree.leaves(labels), ["quantized", "scale"] * 2)
+        self.assertEqual(qscale.optim.model_size(model, X).weights, 2 * 64 / 2)
+
+    def test_low_rank_adapters_stay_in_float(self):
+        plain = nnx.LoRALinear(8, 4, lora_rank=2, rngs=nnx.Rngs(0))
+        plain.lora.lora_b[...] = jnp.asarray(normal(2, 4))
+        expected = X @ int8(plain.kernel[...]) + X @ plain.lora.lora_a[...] @ normal(2, 4)
+        assert_close(quantize_model(plain, "w8")(X), expected)
+
+    def test_methods_may_sow_set_attributes_and_look_at_values(self):
+        model = quantize_model(Raw(), "w8")
+        first, second = (int8(kernel[...]) for kernel in model.kernels)
+        assert_close(model.sowing(X), X @ first @ second)
+        assert_close(model.hidden[0], X @ first)
+        self.assertEqual(model.calls, 1)
+        self.assertEqual(
+            quantize_model(Sampler(), "w8").sample(X),
+            np.argmax(X @ int8(Sampler().layer.kernel[...])),
+        )
+
+    def test_an_rngs_among_the_inputs_moves_on(self):
+        class Dropping(nnx.Linear):
+            def __call__(self, x, rngs):
+                return nnx.Dropout(0.5)(super().__call__(x), rngs=rngs)
+
+        model, rngs = quantize_model(Dropping(8, 8, rngs=nnx.Rngs(0)), "w8"), nnx.Rngs(dropout=0)
+        self.assertFalse(np.array_equal(model(X, rngs), model(X, rngs=rngs)))
+        self.assertEqual(rngs.dropout.count[...], 2)
+
+    def test_it_pickles(self):
+        model = quantize_model(Raw(), "w4")
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(X), model(X))
+
+    def test_a_packed_cache_in_a_variable(self):
+        plain = nnx.MultiHeadAttention(2, 64, decode=True, rngs=nnx.Rngs(0))
+        model = quantize_model(plain, {"weight": "int16"})
+        for each in (plain, model):
+            each.init_cache((2, 4, 64))
+        for cache in (model.cached_key, model.cached_value):
+            cache.set_value(qscale.quantize(cache[...], "int8"))
+        for step in range(4):
+            token = normal(2, 1, 64, seed=step)
+            assert_close(call(model, token), call(plain, token), 0.02)
+            self.assertIsInstance(model.cached_key.get_value(), QArray)
 
     def test_training_lowers_the_loss(self):
         model = qscale.calibrate(quantize_model(Net(), STORED), [X])

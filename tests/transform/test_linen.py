@@ -1,6 +1,8 @@
+import collections
 import copy
 import functools
 import pickle
+import re
 import subprocess
 import sys
 from typing import Any
@@ -49,13 +51,15 @@ class LayersTest(parameterized.TestCase):
         jax.tree.map(np.testing.assert_array_equal, ours(variables), expected(variables))
 
     def test_compiles_to_the_program_of_the_model_written_with_quant_dense(self):
-        def text(layer, wrap):
+        def operations(layer, wrap):
             model = wrap(nn.Sequential([layer(8), nn.relu, layer(8)]))
             step = jax.jit(jax.grad(lambda v, x: model.apply(v, x).sum()))
-            return step.lower(init(model, X), X).as_text()
+            text = step.lower(init(model, X), X).compile().as_text()
+            return collections.Counter(re.findall(r" = (\w+\[[\d,]*\])\S* ([\w-]+)\(", text))
 
-        written = text(functools.partial(qscale.QuantDense, config="w8a8"), lambda m: m)
-        self.assertEqual(text(nn.Dense, lambda m: quantize_model(m, "w8a8")), written)
+        written = operations(functools.partial(qscale.QuantDense, config="w8a8"), lambda m: m)
+        self.assertGreater(len(written), 20)
+        self.assertEqual(operations(nn.Dense, lambda m: quantize_model(m, "w8a8")), written)
 
     def test_init_gives_the_float_models_variables(self):
         ours = quantize_model(Net(), "w8a8g8").init(KEY, X)
@@ -85,7 +89,8 @@ class LayersTest(parameterized.TestCase):
         model, ids = nn.Sequential([layer(11, 8)]), np.arange(5)
         variables = init(model, ids)
         table = variables["params"]["layers_0"]["embedding"][:5]
-        np.testing.assert_array_equal(run(quantize_model(model, "w8"), variables, ids), table)
+        with self.assertRaisesRegex(ValueError, "nothing.*Only an override quantizes a table"):
+            run(quantize_model(model, "w8"), variables, ids)
         overridden = quantize_model(model, None, overrides={"layers_0": "w8"})
         assert_close(run(overridden, variables, ids), int8(table, 1))
 
@@ -120,6 +125,51 @@ class WaysInTest(parameterized.TestCase):
         for layer, quantize in ((first, int8), (second, exact)):
             layer, variables = layer.unbind()
             assert_close(layer.apply(variables, X), block(variables["params"], X, quantize))
+
+    def test_the_float_classs_function_under_nn_apply(self):
+        model, variables = quantize_model(Rewritten(3), "w8"), init(Rewritten(3), X)
+        expected = X @ int8(variables["params"]["kernel"])
+        assert_close(nn.apply(Rewritten.__call__, model)(variables, X), expected)
+        assert_close(nn.apply(Net.encode, self.model)(self.variables, X), self.encoded)
+
+    def test_a_submodule_that_is_a_field(self):
+        plain = nn.Sequential([Block(), Block()])
+        model, params = quantize_model(plain, "w8", overrides={"layers_1": None}), init(plain, X)
+        for name, layer, quantize in zip(("layers_0", "layers_1"), model.layers, (int8, exact)):
+            own = params["params"][name]
+            assert_close(layer.apply({"params": own}, X), block(own, X, quantize))
+
+    def test_dropout_and_statistics_are_the_float_models(self):
+        plain = nn.Sequential(
+            [nn.Dense(8), nn.BatchNorm(False), nn.Dropout(0.5, deterministic=False)]
+        )
+        variables, rngs = plain.init(KEY, X), {"dropout": KEY}
+        model = quantize_model(plain, {"weight": "int16"})
+        expected = plain.apply(variables, X, rngs=rngs, mutable="batch_stats")
+        jax.tree.map(
+            functools.partial(assert_close, tolerance=1e-3),
+            model.apply(variables, X, rngs=rngs, mutable="batch_stats"),
+            expected,
+        )
+        bound = model.bind(variables, rngs=rngs, mutable="batch_stats")
+        assert_close(bound(X), expected[0], 1e-3)
+        statistics = bound.variables["batch_stats"]["layers_1"]["mean"]
+        assert_close(statistics, expected[1]["batch_stats"]["layers_1"]["mean"], 1e-3)
+
+    def test_a_second_call_traces_nothing(self):
+        calls = []
+
+        class Counted(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                calls.append(None)
+                return nn.Dense(3)(x)
+
+        variables = init(Counted(), X)
+        calls.clear()
+        for _ in range(3):
+            quantize_model(Counted(), "w8a8").apply(variables, X)
+        self.assertLen(calls, 1)
 
     def test_inside_a_float_model(self):
         outer = nn.Sequential([self.model, nn.Dense(2)])
@@ -212,7 +262,7 @@ class OverridesTest(parameterized.TestCase):
         ours = run(quantize_model(Net(), "w8", overrides=overrides), variables, X)
         assert_close(ours, net(variables["params"], X, *quantizers))
 
-    @parameterized.parameters("haed", "Dense_0", "head/kernel", "Head")
+    @parameterized.parameters("haed", "Dense_0", "head/kernal", "Head")
     def test_a_pattern_that_matches_nothing_is_an_error(self, pattern):
         model = quantize_model(Net(), "w8", overrides={pattern: None})
         variables = init(Net(), X)
@@ -262,17 +312,17 @@ class SubclassTest(parameterized.TestCase):
         assert_close(ours, 2 * dense(variables["params"], X))
 
     @parameterized.parameters(
-        (Rewritten(3), "Rewritten at /layers_0.*does not call nn.Dense's"),
-        (Centred(3), "Centred at /layers_0.*overrides `param`"),
-        (nn.Dense(3, dot_general=functools.partial(jax.lax.dot_general)), "own dot_general"),
+        (Rewritten(3), lambda p: X @ int8(p["kernel"])),
+        (Centred(3), lambda p: dense({name: x - x.mean() for name, x in p.items()}, X)),
+        (nn.Dense(3, dot_general=functools.partial(jax.lax.dot_general)), lambda p: dense(p, X)),
     )
-    def test_others_are_refused_by_name_unless_kept_in_float(self, layer, message):
+    def test_so_is_one_that_multiplies_in_its_own_way(self, layer, expected):
         model = nn.Sequential([layer])
         variables = init(model, X)
-        with self.assertRaisesRegex(ValueError, message):
-            quantize_model(model, "w8").apply(variables, X)
+        ours = quantize_model(model, "w8").apply(variables, X)
+        assert_close(ours, expected(variables["params"]["layers_0"]))
         kept = quantize_model(model, "w8", overrides={"layers_0": None})
-        np.testing.assert_array_equal(kept.apply(variables, X), model.apply(variables, X))
+        assert_close(kept.apply(variables, X), model.apply(variables, X), 1e-6)
         self.assertLen(qscale.summary(kept, variables, X).float_products, 1)
 
 

@@ -112,6 +112,13 @@ class KernelsTest(PackCase):
         ("remat_in_scan", models.Scanned(nn.remat(models.Step)), (4, 8), 1),
         ("jit", nn.Sequential([(Jit := nn.jit(Block))(), Jit()]), (4, 8), 2),
         ("checkpoint", qscale.checkpoint(Block)(), (4, 8), 1),
+        ("scan_over_a_later_axis", models.Scanned(axis=1), (4, 3), 1),
+        (
+            "vmap_over_a_later_axis",
+            nn.vmap(Block, variable_axes={"params": 1}, split_rngs={"params": True})(),
+            (3, 4, 3),
+            1,
+        ),
         ("shared", nn.Sequential([shared := Block(), shared]), (4, 8), 1),
         ("unit", nn.Sequential([qscale.unit.Dense(8), qscale.unit.Readout(3)]), (4, 8), 2),
     )
@@ -125,7 +132,7 @@ class KernelsTest(PackCase):
         model, x = quantize_model(mapped(), {"weight": role}), models.normal(2, 4, 8)
         variables = qscale.calibrate(model, init(model, x), [x])
         (kernel,) = kernels(self.packed(model, variables, x))
-        self.assertEqual((kernel.stack_shape, kernel.shape), ((2, 3), (8, 8)))
+        self.assertEqual((kernel.stack_shape, kernel.shape), ((2, 3), (2, 3, 8, 8)))
 
     def test_a_tied_table_serves_both_its_uses(self):
         model, ids = quantize_model(models.Tied(), None, overrides={"embed": "w8"}), np.arange(5)
@@ -198,6 +205,11 @@ RULES = {
 }
 
 
+def with_scales(model, variables, role):
+    stores = isinstance(role, Quantizer) and role.rule.collection
+    return qscale.calibrate(model, variables, [X]) if stores else variables
+
+
 def with_nan(variables):
     params = variables["params"]
     return variables | {"params": params | {"kernel": params["kernel"].at[3, 1].set(np.nan)}}
@@ -207,7 +219,7 @@ class OneScaleTest(PackCase):
     @parameterized.named_parameters(RULES.items())
     def test_a_tensors_scale_is_stored_once_and_hides_no_nan(self, role):
         model = quantize_model(nn.Dense(4), {"weight": role})
-        variables = qscale.calibrate(model, init(nn.Dense(4), X), [X])
+        variables = with_scales(model, init(nn.Dense(4), X), role)
         (kernel,) = kernels(self.packed(model, variables, X))
         self.assertEqual((kernel.groups.granularity, kernel.scale.shape), ("tensor", (1, 1)))
         self.assertTrue(np.isnan(run(model, pack(model, with_nan(variables), X), X)).all())
@@ -237,7 +249,9 @@ class TracedTest(parameterized.TestCase):
         boxed = nn.with_partitioning(nn.initializers.normal(), ("rows", None))
         layer = nn.Dense(4, kernel_init=boxed)
         model = quantize_model(layer, config)
-        variables = qscale.calibrate(model, init(layer, X), [X])
+        variables = with_scales(
+            model, init(layer, X), isinstance(config, dict) and config["weight"]
+        )
         self.assert_same_tree(lambda v: pack(model, v, X), variables)
 
     @parameterized.parameters(np, jnp)
@@ -270,17 +284,18 @@ class Autoencoder(nn.Module):
         return encoder(x) @ encoder.variables["params"]["kernel"].T
 
 
+class Decayed(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        layer = nn.Dense(3)
+        return layer(x) + jnp.square(layer.variables["params"]["kernel"]).sum()
+
+
 class StaysInFloatTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("weight_norm", nn.WeightNorm(nn.Dense(3)), (4, 8), "computed or rearranged"),
-        ("read_elsewhere", Autoencoder(), (4, 8), "reads it outside the layer"),
-        ("scan_over_a_later_axis", models.Scanned(axis=1), (4, 3), "computed or rearranged"),
-        (
-            "vmap_over_a_later_axis",
-            nn.vmap(Block, variable_axes={"params": 1}, split_rngs={"params": True})(),
-            (3, 4, 3),
-            "computed or rearranged",
-        ),
+        ("two_contractions", Autoencoder(), (4, 8), "in different ways"),
+        ("read_elsewhere", Decayed(), (4, 8), "also reads it"),
     )
     def test_a_kernel_that_is_needed_as_floats(self, model, shape, reason):
         model, x = quantize_model(model, "w4"), models.normal(*shape)

@@ -59,19 +59,30 @@ class SummaryTest(parameterized.TestCase):
         x = np.ones(shape, np.float32)
         self.assertEqual(summary(quantize_model(model, "w8"), init(model, x), x).macs, macs)
 
-    def test_a_bare_product_is_listed_with_its_place(self):
-        model = quantize_model(nn.Sequential([nn.Dense(8), nn.remat(Bare)()]), "w8")
+    def test_a_raw_parameter_is_a_layer_or_is_listed_with_its_place(self):
+        plain = nn.Sequential([nn.Dense(8), nn.remat(Bare)()])
+        result = summary(quantize_model(plain, "w8"), init(plain, X), X)
+        self.assertEqual([layer.path for layer in result.layers], ["layers_0", "layers_1/w"])
+        self.assertEmpty(result.float_products)
+        model = quantize_model(plain, "w8", overrides={"*/w": None})
         (product,) = summary(model, init(model, X), X).float_products
-        self.assertEqual((product.path, product.op), ("layers_1", "dot_general"))
+        self.assertEqual((product.path, product.op), ("layers_1/w", "dense"))
         self.assertEqual((product.shapes, product.macs), (((4, 8), (8, 8)), 256))
         self.assertIn("test_summary.py", product.source)
+
+    def test_overrides_that_the_inputs_do_not_reach(self):
+        model = quantize_model(models.Net(), "w8", overrides={"head": "w4", "blocks_0": None})
+        result = summary(model, init(model, X), X, method="encode")
+        self.assertEqual(result.unreached, ("head",))
+        self.assertIn("do not reach the override 'head'", str(result))
+        self.assertEmpty(summary(model, init(model, X), X).unreached)
 
     def test_attend_and_layers_kept_in_float_are_listed(self):
         model, ids = quantize_model(models.Tied(), "w8", overrides={"block": None}), np.arange(5)
         result = summary(model, init(model, ids), ids)
         found = [(p.path, p.op, p.macs) for p in result.float_products]
         self.assertEqual(found, [("block/Dense_0", "dense", 5 * 64), ("embed", "attend", 5 * 88)])
-        self.assertRegex(str(result), r"(?s)Left in float:.*embed +attend +5×8 · 11×8")
+        self.assertRegex(str(result), r"(?s)Left in float:.*embed +attend +5×8 · 8×11")
 
     def test_attention_keeps_two_products_in_float(self):
         x = np.ones((2, 3, 8), np.float32)
