@@ -54,7 +54,7 @@ class PresetTest(parameterized.TestCase):
     def test_gpu_agrees_with_cpu(self, config, sizes):
         self.check_against_cpu(config, sizes)
 
-    @parameterized.product(seed=range(200 if HAS_GPU else 1), autotune=(True, False))
+    @parameterized.product(seed=list(range(200 if HAS_GPU else 1)), autotune=(True, False))
     @unittest.skipUnless(HAS_GPU, "needs a GPU")
     def test_gpu_agrees_with_cpu_on_random_shapes(self, seed, autotune):
         sizes = tuple(int(2**e) for e in np.random.default_rng(seed).uniform(0, 11, 3))
