@@ -29,7 +29,7 @@ from qscale.ops.quantize import dequantize, fake_quantize, initial_state, quanti
 from qscale.ops.ragged import ragged_dot
 from qscale.ptq.calibrate import calibrate
 from qscale.ptq.pack import pack
-from qscale.transform.functions import quantize_fn
+from qscale.transform.adapters.functions import quantize_fn
 from qscale.transform.models import quantize_model
 from qscale.transform.trees import Calibrated
 

@@ -16,7 +16,7 @@ from qscale.layers.nnx import (
     QuantLinear,
     QuantLinearGeneral,
 )
-from qscale.transform.nnx import QuantState
+from qscale.transform.adapters.nnx_state import QuantState
 
 __all__ = [
     "QuantConv",

@@ -14,13 +14,13 @@ from jax import Array, lax
 from qscale.analysis import statistics, tables
 from qscale.analysis.statistics import Measured
 from qscale.ops.sharding import vary_like
-from qscale.transform import models, tallies, uses
-from qscale.transform.products import PROBE
+from qscale.transform import equations, models, tallies
 from qscale.transform.programs import PARAMS
-from qscale.transform.sites import Observer, Site
+from qscale.transform.running.sites import PROBE, Observer, Site
+from qscale.transform.surveying import uses
+from qscale.transform.surveying.uses import Use
 from qscale.transform.tallies import Tallies, Tally
 from qscale.transform.trees import from_nnx
-from qscale.transform.uses import Use
 
 _TENSORS = ("act", "weight", "bias", "grad", "grad_dx", "grad_dw", "act_bwd", "weight_bwd")
 
@@ -173,7 +173,7 @@ def _rows(
             for key, measured in tally.total.items() if tally else ():
                 tensors.setdefault(key, {})[place] = measured
         for name, role in _cotangent_roles(use).items():
-            format = tables.role_name(role, use.spot.equation.outvars[0].aval.dtype)
+            format = tables.role_name(role, equations.result_type(use.spot.equation).dtype)
             measured = tallies.at(backward, (*use.spot.place, PROBE, name))
             tensors.setdefault((name, format), {})[use.spot.place] = measured
     return tuple(

@@ -10,7 +10,7 @@ from qscale.numerics.quantizer import Quantizer
 from qscale.numerics.stored_scales import StepAndRange
 from qscale.transform.models import Subject, open_model
 from qscale.transform.programs import PARAMS
-from qscale.transform.uses import Use
+from qscale.transform.surveying.uses import Use
 
 
 class Size(NamedTuple):

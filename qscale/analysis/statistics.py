@@ -20,7 +20,7 @@ from qscale.ops import roles
 from qscale.ops.bilinear import Pass, Target
 from qscale.ops.config import QuantConfig, Role
 from qscale.ops.quantize import encode_operand, with_noise
-from qscale.transform.sites import Site
+from qscale.transform.running.sites import Site
 
 # A float32's square can leave float32's range, so powers are summed in bands of this many octaves.
 _OCTAVES, _BANDS = 32, np.arange(-4, 4)
@@ -131,7 +131,7 @@ def _key(site: Site) -> Array:
 
 
 def cotangent_roles(config: QuantConfig, is_product: bool) -> dict[str, Role]:
-    """The cotangent's roles by name: one if it stays in float, else one for each backward product."""
+    """The cotangent's roles by name: one if it stays in float, else one for each product."""
     if not is_product or not (config.grad or config.grad_dx or config.grad_dw):
         return {"grad": None}
     return dict(roles.cotangent_role(config, target) for target in ("lhs", "rhs"))

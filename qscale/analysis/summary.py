@@ -13,13 +13,13 @@ from qscale.analysis import tables
 from qscale.numerics.qarray import QArray
 from qscale.numerics.quantizer import Quantizer
 from qscale.ptq.kernels import Kernel, encoder, find_kernels
-from qscale.transform import uses
 from qscale.transform.actions import Attend
 from qscale.transform.models import open_model
-from qscale.transform.origins import Product
-from qscale.transform.planning import Survey
 from qscale.transform.programs import PARAMS
-from qscale.transform.uses import Use
+from qscale.transform.surveying import uses
+from qscale.transform.surveying.origins import Product
+from qscale.transform.surveying.survey import Survey
+from qscale.transform.surveying.uses import Use
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,7 +166,7 @@ def _rounds(use: Use) -> bool:
 
 
 def _float_products(survey: Survey, packed: set[Any]) -> Iterable[FloatProduct]:
-    """Each product in which nothing is rounded. `packed` has the paths of kernels that are codes."""
+    """Each product in which nothing is rounded. `packed` has the paths of packed kernels."""
     by_product = {use.product: use for use in survey.uses}
     modules: dict[Product | None, list[str]] = {}
     for product in survey.products:

@@ -12,7 +12,13 @@ from qscale.io import fit
 from qscale.numerics.qarray import QArray
 from qscale.ops.config import Role
 from qscale.ptq import placement
-from qscale.transform.nnx import assign, scale_paths, stream_key, variables, weight_roles
+from qscale.transform.adapters.nnx_state import (
+    assign,
+    scale_paths,
+    stream_key,
+    variables,
+    weight_roles,
+)
 from qscale.transform.trees import Path, joined
 
 _STREAM = "quant_rngs"

@@ -13,9 +13,9 @@ from jax import Array
 from qscale.numerics.qarray import QArray
 from qscale.numerics.random import text_salt
 from qscale.ops.config import ConfigLike
-from qscale.transform.linen import nested
+from qscale.transform.adapters.linen_calls import nested
 from qscale.transform.programs import PARAMS, Program, Variables, is_box
-from qscale.transform.rewriting import Call, call_quantized, new_cache
+from qscale.transform.rewriting import Invocation, call_quantized, new_cache
 from qscale.transform.rules import Rules
 from qscale.transform.stored import KERNEL_NAMES, RUNNING
 from qscale.transform.trees import joined
@@ -125,11 +125,11 @@ def call_layer(
     if base is nn.Embed:  # A subclass's `setup` may have changed the table.
         variables[PARAMS, "embedding"] = layer.embedding
     program = _Layer(_float_layer(base, layer), method)
-    call = Call(program, rules, updates_scales=layer.is_mutable_collection(RUNNING))
+    call = Invocation(program, rules, updates_scales=layer.is_mutable_collection(RUNNING))
     inputs = args, layer.mask if base in (nn.Conv, nn.ConvTranspose) else None
     try:
         variables = _with_first_scales(layer, variables)
-        output, changed = call_quantized(call, variables, inputs, _key(layer, rules, rng), _cache)  # type: ignore[misc]
+        output, changed = call_quantized(call, variables, inputs, _key(layer, rules, rng), _cache)
     except Exception as error:
         error.add_note(f"This happened in the layer at /{joined(layer.path)}.")
         raise
@@ -187,7 +187,7 @@ class QuantEmbed(QuantModule, nn.Embed):
     """`nn.Embed`, quantized with a scale for each row. A lookup uses only the `weight` role."""
 
     def setup(self) -> None:
-        table = self.get_variable(PARAMS, "embedding")
+        table: Any = self.get_variable(PARAMS, "embedding")
         if isinstance(table, QArray):  # Flax's check of the table's shape would refuse it.
             self.embedding = table  # type: ignore[assignment]
         else:

@@ -11,7 +11,8 @@ from jax import Array
 from qscale.numerics.qarray import QArray
 from qscale.numerics.random import text_salt
 from qscale.ops.config import ConfigLike, QuantConfig, as_config
-from qscale.transform.nnx import call_method, set_view
+from qscale.transform.adapters.nnx import set_view
+from qscale.transform.adapters.nnx_calls import call_method
 from qscale.transform.rules import Rules
 from qscale.transform.stored import RUNNING
 
@@ -65,7 +66,7 @@ class QuantLayer(nnx.Module):
 
 
 def _call(layer: Any, method: Callable[..., Array], *args: Any, rng: Array | None) -> Array:
-    """Flax's `method` of the layer. A key may stand for its last argument, as in `layer(x, rng)`."""
+    """Flax's `method` of the layer. A key may follow the input, as in `layer(x, rng)`."""
     rules = layer.layer_rules
     if rng is None:
         rng = next((x for x in args[1:] if isinstance(x, Array)), None)

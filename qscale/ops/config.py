@@ -19,6 +19,13 @@ SAVED_ROLES = ("weight_bwd", "act_bwd")
 BACKWARD_ROLES = COTANGENT_ROLES + SAVED_ROLES
 
 
+def is_tensor_wide(role: Any) -> bool:
+    """Whether a role measures a scale over its whole tensor."""
+    if not isinstance(role, Quantizer) or not role.rule.measured:
+        return False
+    return role.granularity == "tensor" or role.format == "nvfp4"
+
+
 def _as_role(name: str, value: Any) -> Role:
     if isinstance(value, str):
         value = Quantizer(value)

@@ -9,8 +9,8 @@ from jax import Array
 from qscale.analysis.sizes import Size, model_size, quantized_uses
 from qscale.numerics.quantizer import Quantizer
 from qscale.numerics.scales import require_positive
-from qscale.transform import holding
 from qscale.transform.models import open_model
+from qscale.transform.surveying import holding
 from qscale.transform.trees import Path, plain_path
 
 

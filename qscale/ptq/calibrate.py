@@ -15,13 +15,14 @@ from qscale.numerics.quantizer import Quantizer
 from qscale.numerics.scales import State
 from qscale.numerics.stored_scales import LearnedRule, Pact
 from qscale.ops.quantize import initial_state
-from qscale.transform import holding, stored, tallies, uses
+from qscale.transform import stored, tallies
 from qscale.transform.models import Subject, open_model
 from qscale.transform.programs import PARAMS, Variables, unboxed
-from qscale.transform.rewriting import scale_tallies
-from qscale.transform.sites import Observer, Site
+from qscale.transform.running.sites import Observer, Site
 from qscale.transform.stored import Layout
+from qscale.transform.surveying import holding, uses
 from qscale.transform.tallies import Tallies, Tally
+from qscale.transform.tracing import scale_tallies
 from qscale.transform.trees import Path, Skeleton, from_nnx, is_array, is_concrete, is_hashable
 
 # GELU's and SiLU's outputs have about 2% of their power below zero, and signed data has half.
@@ -52,10 +53,11 @@ class _SignObserver(Observer):
     """Finds the share of a tensor's power that an unsigned format would lose."""
 
     def watch(self, site: Site, output: Array | None, probe: Any) -> tuple[Any, Tallies]:
-        tensors, found = {"act": site.x, site.role: site.kernel}, {}
+        tensors: dict[Any, Any] = {"act": site.x, site.role: site.kernel}
+        found = {}
         for name, role in stored.stored_roles(site.settings.config).items():
             if _drops_negatives(role) and name in site.scales:
-                x = lax.stop_gradient(tensors[name]).astype(jnp.float32)  # type: ignore[union-attr]
+                x = lax.stop_gradient(tensors[name]).astype(jnp.float32)
                 powers = {"below": jnp.square(jnp.minimum(x, 0)).sum(), "all": jnp.square(x).sum()}
                 found[name] = Tally({}, powers)
         return output, {"signs": found} if found else {}
@@ -143,9 +145,9 @@ def _check(pooled: dict[_Scale, Any]) -> None:
         power = own["signs"].total if "signs" in own else {"below": 0, "all": 0}
         if power["below"] > _MOST_NEGATIVE_POWER * power["all"]:
             raise ValueError(
-                f"{scale} has no code below zero, where {power['below'] / power['all']:.0%} of that "
-                "tensor's power is. Give that layer a signed format, or the rule Ema(), which has "
-                "a zero point."
+                f"{scale} has no code below zero, where {power['below'] / power['all']:.0%} of "
+                "that tensor's power is. Give that layer a signed format, or the rule Ema(), which "
+                "has a zero point."
             )
 
 
@@ -158,7 +160,7 @@ def _from_parameter(subject: Subject, scale: _Scale) -> State:
 
 
 def _filled(subject: Subject, pooled: dict[_Scale, Any]) -> Iterator[tuple[_Scale, State]]:
-    """Each flat state. A layer or expert that the data never reached takes the widest of the rest."""
+    """Each flat state. What the data never reached takes the widest scale of the rest."""
     states = {s: stored.measured_scale(s.role, own["scale"]) for s, own in pooled.items()}
     reached = {scale: own["scale"].total["count"] > 0 for scale, own in pooled.items()}
     widest = lambda scale, entry: jnp.max(states[scale][entry], where=reached[scale], initial=0)
@@ -200,7 +202,7 @@ def calibrate(
 
     Returns:
         Linen variables, with the scales in "quant" and "params"; or a function's parameters, with
-        a `Calibrated` around each that has scales. An NNX model gets them in place, and is returned.
+        a `Calibrated` around each that has scales. An NNX model gets them in place.
 
     Raises:
         ValueError: If the model stores no scale, no batch is usable, or an unsigned format with no

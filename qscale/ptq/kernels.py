@@ -16,15 +16,17 @@ from qscale.numerics.qarray import QArray
 from qscale.numerics.quantizer import Quantizer
 from qscale.numerics.scales import Fixed, State
 from qscale.numerics.stored_scales import StepAndRange
+from qscale.ops.config import is_tensor_wide
 from qscale.ops.quantize import quantize
-from qscale.transform import holding, uses, views
+from qscale.transform import views
 from qscale.transform.models import Subject
-from qscale.transform.origins import Level, Step
-from qscale.transform.planning import Survey
 from qscale.transform.programs import PARAMS, unboxed
-from qscale.transform.tracked import packed_view
+from qscale.transform.running.tracked import packed_view
+from qscale.transform.surveying import holding, uses
+from qscale.transform.surveying.origins import Level, Step
+from qscale.transform.surveying.survey import Survey
+from qscale.transform.surveying.uses import Span, Use
 from qscale.transform.trees import Path, is_array, is_concrete
-from qscale.transform.uses import Span, Use
 
 _COMPUTED = "it is computed or rearranged on its way to the layer"
 
@@ -128,7 +130,7 @@ def _obstacle(kernel: Kernel, survey: Survey) -> str:
     def manner(use: Use) -> tuple[Any, ...]:
         span, shape = use.spans[0], kernel.value.shape
         axes = [axis for axis in span.axes or () if shape[axis] != 1]
-        stack = span.stack if uses.is_tensor_wide(use.role) else ()
+        stack = span.stack if is_tensor_wide(use.role) else ()
         return use.role, axes, stack, bool(use.masks)
 
     dtypes = {use.dtype for use in kernel.uses if use.product}

@@ -16,9 +16,9 @@ from qscale.ptq.kernels import Kernel, encoder, find_kernels
 from qscale.transform import tallies
 from qscale.transform.models import Subject, open_model
 from qscale.transform.programs import PARAMS
-from qscale.transform.rewriting import Traced
-from qscale.transform.sites import Observer
+from qscale.transform.running.sites import Observer
 from qscale.transform.tallies import Tallies, Tally
+from qscale.transform.tracing import Traced
 from qscale.transform.trees import Skeleton, is_concrete
 
 

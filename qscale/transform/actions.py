@@ -12,7 +12,6 @@ from qscale.numerics.groups import Axes
 from qscale.numerics.quantizer import Quantizer
 from qscale.ops.config import QuantConfig
 from qscale.transform.equations import Body
-from qscale.transform.origins import Frame
 from qscale.transform.stored import Layout
 
 
@@ -97,6 +96,7 @@ class Unpack:
 
     settings: Settings
     axes: Axes
+    position: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,11 +141,11 @@ class Task:
     actions: tuple[Any, ...] = ()
     plans: tuple["Plan", ...] = ()
 
-    def all(self, kind: type) -> list[Any]:
+    def all(self, kind: Any) -> list[Any]:
         """The actions of one class."""
         return [action for action in self.actions if isinstance(action, kind)]
 
-    def one(self, kind: type) -> Any:
+    def one(self, kind: Any) -> Any:
         """The action of one class, or None."""
         return next(iter(self.all(kind)), None)
 
@@ -156,16 +156,6 @@ class Plan:
 
     body: Body
     tasks: tuple[tuple[int, Task], ...] = ()
-
-    @classmethod
-    def of(cls, frame: Frame) -> "Plan":
-        """All that has been planned in a frame, and in those inside it."""
-        tasks = {}
-        for index in sorted(frame.actions.keys() | frame.children.keys()):
-            plans = tuple(map(cls.of, frame.children.get(index, ())))
-            if index in frame.actions or any(plan.tasks for plan in plans):
-                tasks[index] = Task(tuple(frame.actions.get(index, ())), plans)
-        return cls(frame.body, tuple(tasks.items()))
 
     @functools.cached_property
     def _hash(self) -> int:

@@ -19,6 +19,16 @@ DOT, CONVOLUTION, RAGGED_DOT = "dot_general", "conv_general_dilated", "ragged_do
 PRODUCTS = DOT, CONVOLUTION, RAGGED_DOT
 
 
+def operand_type(equation: Equation, position: int = 0) -> Any:
+    """The shape and dtype of an operand."""
+    return equation.invars[position].aval
+
+
+def result_type(equation: Equation, result: int = 0) -> Any:
+    """The shape and dtype of a result."""
+    return equation.outvars[result].aval
+
+
 @dataclasses.dataclass(frozen=True)
 class Body:
     """A jaxpr with its constants. Two are equal if their jaxprs are the same object."""
@@ -84,6 +94,11 @@ class LoopParts(NamedTuple):
     carries: range
     sliced: range
 
+    @property
+    def tested(self) -> tuple[int, ...]:
+        """The positions of what a while loop's condition takes."""
+        return (*range(self.constants.start), *self.carries)
+
 
 def loop_parts(equation: Equation, call: Call) -> LoopParts:
     """Tells a loop's operands apart. A scan's are told by rank, as its parameters differ."""
@@ -127,7 +142,7 @@ def is_opaque(equation: Equation) -> bool:
     return any(inner.primitive.name in PRODUCTS for inner in nested_equations(equation))
 
 
-def dot_numbers(equation: Equation) -> Any:
+def dot_dimensions(equation: Equation) -> Any:
     """((contracted axes), (batch axes)) of a plain or ragged dot, each for both operands."""
     if equation.primitive.name == DOT:
         return equation.params["dimension_numbers"]
@@ -138,13 +153,13 @@ def contracted_axes(equation: Equation, position: int) -> tuple[int, ...]:
     """The axes of a product's operand that each of its sums runs over."""
     if equation.primitive.name == CONVOLUTION:
         return tuple(sorted(equation.params["dimension_numbers"][position][1:]))
-    return tuple(sorted(dot_numbers(equation)[0][position]))
+    return tuple(sorted(dot_dimensions(equation)[0][position]))
 
 
 def multiply_adds(equation: Equation) -> int:
     """A product's multiply-adds. The zeros that dilate a convolution's input are free."""
-    lhs, rhs = (variable.aval.shape for variable in equation.invars[:2])
-    results = math.prod(equation.outvars[0].aval.shape)
+    lhs, rhs = (operand_type(equation, position).shape for position in (0, 1))
+    results = math.prod(result_type(equation).shape)
     if equation.primitive.name != CONVOLUTION:
         return results * math.prod(lhs[axis] for axis in contracted_axes(equation, 0))
     terms = math.prod(rhs[axis] for axis in contracted_axes(equation, 1))

@@ -10,11 +10,11 @@ from flax import errors
 
 from qscale.numerics.quantizer import Quantizer
 from qscale.ops.config import ConfigLike
-from qscale.transform import linen
-from qscale.transform.functions import Function
+from qscale.transform.adapters import linen, linen_calls
+from qscale.transform.adapters.functions import Function
 from qscale.transform.programs import PARAMS, Program, Variables
-from qscale.transform.rewriting import Traced
 from qscale.transform.rules import Rules
+from qscale.transform.tracing import Traced
 from qscale.transform.trees import from_nnx
 
 M = TypeVar("M")
@@ -63,7 +63,7 @@ def quantize_model(
     """
     rules = Rules.make(config, overrides, implementation, axis_name, attention)
     if from_nnx(model, "Module"):
-        from qscale.transform.nnx import quantize_nnx
+        from qscale.transform.adapters.nnx import quantize_nnx
 
         return quantize_nnx(model, rules, rngs)
     if not isinstance(model, nn.Module):
@@ -100,7 +100,7 @@ class Subject:
             errors.ScopeCollectionNotFound,
             errors.ScopeVariableNotFoundError,
         ):
-            if not isinstance(self.program, linen.Apply) or "mutable" in inputs[1]:
+            if not isinstance(self.program, linen_calls.Apply) or "mutable" in inputs[1]:
                 raise
         # The tools keep no result, so batch statistics and caches may move.
         inputs = inputs[0], inputs[1] | {"mutable": nn.DenyList(PARAMS)}
@@ -125,7 +125,8 @@ def open_nnx(model: Any, method: Any) -> Subject:
     """An NNX model, to be called by the name of a method or by a function of it."""
     from flax import nnx
 
-    from qscale.transform.nnx import Method, assign
+    from qscale.transform.adapters.nnx_calls import Method
+    from qscale.transform.adapters.nnx_state import assign
 
     def rebuild(changes: Variables, target: Any = None) -> Any:
         target = nnx.clone(model) if target is None else target
@@ -157,12 +158,11 @@ def open_model(
     keywords = dict(keywords)
     if from_nnx(model, "Module"):
         return open_nnx(model, keywords.pop("method", None) or "__call__"), (arguments, keywords)
-    if not callable(model) or isinstance(model, type):
-        if not isinstance(model, nn.Module):
-            raise _refuse(model, ", or a function")
+    if isinstance(model, type) or not (callable(model) or isinstance(model, nn.Module)):
+        raise _refuse(model, ", or a function")
     given, inputs = arguments[0] if arguments else None, (arguments[1:], keywords)
     if not isinstance(model, nn.Module):
         return open_function(model, given), inputs
-    variables = linen.flat(given)
-    rebuild = lambda changes: _merged(given, linen.nested(changes))  # type: ignore[arg-type]
-    return Subject(linen.Apply(model), variables, given.get(PARAMS, {}), rebuild), inputs  # type: ignore[union-attr]
+    variables = linen_calls.flat(given)
+    rebuild = lambda changes: _merged(given, linen_calls.nested(changes))  # type: ignore[arg-type]
+    return Subject(linen_calls.Apply(model), variables, given.get(PARAMS, {}), rebuild), inputs  # type: ignore[union-attr]

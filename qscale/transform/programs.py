@@ -28,7 +28,7 @@ Variables = dict[Key, Any]
 
 
 class Program(abc.ABC):
-    """A float model's call. Subclasses are frozen dataclasses, and equal ones share their traces."""
+    """A float model's call. Subclasses are frozen dataclasses, and equal ones share a trace."""
 
     @abc.abstractmethod
     def run(self, variables: Variables, inputs: Any) -> tuple[Any, Variables]:
@@ -99,7 +99,8 @@ class Claims:
     @classmethod
     def make(cls, program: Program, rules: Rules, variables: Variables) -> "Claims":
         """Looks up each parameter's config and stored scales."""
-        by_path, scale_keys = {}, set()
+        by_path: dict[Path, tuple[Claim, dict[str, State]]] = {}
+        scale_keys: set[Key] = set()
         for path in parameter_paths(variables):
             claim, scales = rules.claim(path, program.is_adapter(path)), {}
             for name, role in stored.stored_roles(claim.config).items():

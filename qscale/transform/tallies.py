@@ -59,3 +59,9 @@ def blank(tree: Any) -> Any:
 def at(tree: Tallies, place: Iterable[Any]) -> Any:
     """The branch at `place`, or an empty one."""
     return functools.reduce(lambda branch, key: branch.get(key, {}), place, tree)
+
+
+def put(tree: Tallies, part: int, branch: Tallies) -> None:
+    """Adds to the branch at one part of a place. A branch with nothing in it is left out."""
+    if branch:
+        tree[part] = tree.get(part, {}) | branch

@@ -13,10 +13,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qscale.numerics.groups import Axes
-from qscale.transform.equations import Equation
+from qscale.numerics.groups import Axes, Shape
+from qscale.transform.equations import Equation, operand_type, result_type
 
-Shape = tuple[int, ...]
 Mover = Callable[[Array, Sequence[Array]], Array]
 
 
@@ -44,6 +43,12 @@ class View:
     picked: frozenset[int] = frozenset()
     flipped: frozenset[int] = frozenset()
     summed: frozenset[int] = frozenset()
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether every element stays in its place."""
+        in_place = self.before == self.after and self.links == _in_place(len(self.before))
+        return in_place and not self.flipped
 
     def sources(self, axes: Iterable[int]) -> Axes:
         """The operand's axes that have a part in these axes of the result."""
@@ -209,36 +214,15 @@ def _flipped(shape: Shape, axes: Sequence[int]) -> View:
 
 
 UNCHANGING = frozenset(
-    [
-        "convert_element_type",
-        "copy",
-        "stop_gradient",
-        "sharding_constraint",
-        "layout_constraint",
-        "reshard",
-        "mesh_cast",
-        "pvary",
-        "name",
-        "device_put",
-        "optimization_barrier",
-    ]
+    {"convert_element_type", "copy", "stop_gradient", "name", "optimization_barrier"}
+    | {"sharding_constraint", "layout_constraint", "reshard", "mesh_cast", "pvary", "device_put"}
 )
 """The views whose result number i has the elements of operand number i, in place."""
 
-VIEWS = UNCHANGING | frozenset(
-    [
-        "transpose",
-        "reshape",
-        "squeeze",
-        "broadcast_in_dim",
-        "slice",
-        "dynamic_slice",
-        "split",
-        "unstack",
-        "gather",
-        "rev",
-        "reduce_sum",
-    ]
+VIEWS = (
+    UNCHANGING
+    | {"transpose", "reshape", "squeeze", "broadcast_in_dim", "rev", "reduce_sum"}
+    | {"slice", "dynamic_slice", "split", "unstack", "gather"}
 )
 
 
@@ -250,8 +234,8 @@ def viewed_operand(equation: Equation, result: int) -> int:
 def view_of(equation: Equation, result: int) -> View | None:
     """The view that a result of one of `VIEWS` is, if it is one."""
     name, params = equation.primitive.name, equation.params
-    operand = equation.invars[viewed_operand(equation, result)].aval
-    aval = equation.outvars[result].aval
+    operand = operand_type(equation, viewed_operand(equation, result))
+    aval = result_type(equation, result)
     if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (operand, aval)):
         return None
     before, after = operand.shape, aval.shape

@@ -13,7 +13,7 @@ from qscale.ops.config import ConfigLike, QuantConfig, as_config
 from qscale.ops.product import Scales
 from qscale.ops.quantize import as_float
 from qscale.ops.sharding import on_auto_axes
-from qscale.transform.functions import QuantizedFunction
+from qscale.transform.adapters.functions import QuantizedFunction
 from qscale.transform.rules import Rules
 from qscale.transform.trees import Calibrated
 from qscale.unit.factors import mean_over, scaling

@@ -10,8 +10,8 @@ from absl.testing import parameterized
 
 import qscale
 from qscale import Quantizer, quantize_model, report
-from tests.model import models
-from tests.model.models import KEY, init, int8
+from tests import models
+from tests.models import KEY, init, int8
 
 X = models.normal(16, 8)
 

@@ -9,8 +9,8 @@ from absl.testing import parameterized
 
 import qscale
 from qscale import quantize_model, summary
-from tests.model import models
-from tests.model.models import init
+from tests import models
+from tests.models import init
 
 X = models.normal(4, 8)
 

@@ -19,7 +19,7 @@ from absl.testing import parameterized
 
 import qscale
 from qscale import Quantizer
-from tests.model import models
+from tests import models
 
 # Written by qscale 0.1.0 from `version_1_contents()`. It stands for old files: never rewrite it.
 VERSION_1 = pathlib.Path(__file__).parents[1] / "data" / "version1.safetensors"

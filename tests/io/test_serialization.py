@@ -12,8 +12,8 @@ from flax import serialization
 
 import qscale
 from qscale import Quantizer
+from tests import models
 from tests.io.test_files import LEVELS, assert_same
-from tests.model import models
 
 # Written by qscale 0.1.0, with the keys of `target()`. It stands for old bytes: never rewrite it.
 OLD = (pathlib.Path(__file__).parents[1] / "data" / "state_0.1.0.msgpack").read_bytes()

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import qscale
 from qscale import Quantizer
-from tests.model.models import KEY, assert_close, int8, normal
+from tests.models import KEY, assert_close, int8, normal
 from tests.nnx.common import nnx
 
 X = normal(4, 8)

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import qscale
 from qscale import QArray, Quantizer, quantize_model
-from tests.model.models import assert_close, int8, normal
+from tests.models import assert_close, int8, normal
 from tests.nnx.common import nnx
 
 X = normal(4, 8)

@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 import qscale
 from qscale import QArray, Quantizer, pack, quantize_model
-from tests.model import models
-from tests.model.models import KEY, Block, assert_close, init, run
+from tests import models
+from tests.models import KEY, Block, assert_close, init, run
 
 X = models.normal(4, 8)
 IMAGES = models.normal(4, 5, 5, 3)

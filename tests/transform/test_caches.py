@@ -9,7 +9,7 @@ from jax import lax
 
 import qscale
 from qscale import QArray, Quantizer, quantize_fn
-from tests.model.models import KEY, assert_close, init, int8, normal
+from tests.models import KEY, assert_close, init, int8, normal
 
 CACHE = normal(3, 5, 2, 32)
 NEW = normal(3, 1, 2, 32, seed=1)
@@ -49,12 +49,23 @@ class PackedArrayTest(parameterized.TestCase):
         ("slice", lambda c, new: lax.dynamic_update_slice(c, new, (0, 2, 0, 0))),
         ("at", lambda c, new: c.at[:, 2:3].set(new)),
         ("by_example", lambda c, new: c.at[jnp.arange(3), jnp.array([4, 0, 2])].set(new[:, 0])),
-        ("vmapped", jax.vmap(lambda c, new: lax.dynamic_update_slice(c, new, (new.argmax() % 5, 0, 0)))),
+        (
+            "vmapped",
+            jax.vmap(lambda c, new: lax.dynamic_update_slice(c, new, (new.argmax() % 5, 0, 0))),
+        ),
         ("layer", lambda c, new: c.at[1].set(c[1].at[3].set(new[0, 0]))),
         ("grown", lambda c, new: jnp.concatenate([c, new], 1)),
-        ("branch", lambda c, new: lax.cond(new.max() > 0, lambda: c.at[:, :1].set(new), lambda: 0 * c)),
-        ("masked_in_a_loop", lambda c, new: lax.fori_loop(1, 3, lambda i, c: jnp.where(jnp.arange(5)[:, None, None] == i, new, c), c)),
-    )  # fmt: skip
+        (
+            "branch",
+            lambda c, new: lax.cond(new.max() > 0, lambda: c.at[:, :1].set(new), lambda: 0 * c),
+        ),
+        (
+            "masked_in_a_loop",
+            lambda c, new: lax.fori_loop(
+                1, 3, lambda i, c: jnp.where(jnp.arange(5)[:, None, None] == i, new, c), c
+            ),
+        ),
+    )
     def test_what_is_written_is_quantized(self, write):
         packed = qscale.quantize(CACHE, "int8")
         ours = on_codes(write)(packed, NEW)

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import qscale
 from qscale import QArray, Quantizer, quantize_fn
-from tests.model.models import KEY, assert_close, init, int8, normal
+from tests.models import KEY, assert_close, init, int8, normal
 
 X = normal(4, 8)
 W = jnp.asarray(normal(8, 8, seed=1))
@@ -38,19 +38,32 @@ def twice(f):
     )[1]
 
 
+def until_small(f, w, x):
+    return lax.while_loop(lambda x: jnp.abs(x).max() > 1.5, functools.partial(f, w), x)
+
+
 # Each wraps a function of (w, x).
 CALLS = {
     "jit": jax.jit,
     "remat": jax.checkpoint,
     "checkpoint": lambda f: lambda w, x: qscale.checkpoint(lambda x: f(w, x))(x),
     "scan": lambda f: lambda w, x: lax.scan(lambda x, _: (f(w, x), None), x, length=2)[0],
-    "carried": lambda f: lambda w, x: lax.scan(jax.checkpoint(lambda c, _: ((c[0], f(*c)), None)), (w, x), length=2)[0][1],
+    "carried": lambda f: (
+        lambda w, x: lax.scan(jax.checkpoint(lambda c, _: ((c[0], f(*c)), None)), (w, x), length=2)[
+            0
+        ][1]
+    ),
     "cond": lambda f: lambda w, x: lax.cond(x.max() > 0, f, lambda w, x: x, w, x),
-    "by_platform": lambda f: lambda w, x: lax.platform_dependent(w, x, cpu=f, default=lambda w, x: x),
+    "by_platform": lambda f: (
+        lambda w, x: lax.platform_dependent(w, x, cpu=f, default=lambda w, x: x)
+    ),
     "rows_sharded": lambda f: sharded(f, (P(), P("devices"), P("devices"))),
     "columns_sharded": lambda f: sharded(f, (P(None, "devices"), P(), P(None, "devices"))),
     "while": twice,
-}  # fmt: skip
+    "mapped_while": lambda f: (
+        lambda w, x: jax.vmap(functools.partial(until_small, f, w))(x[:, None])[:, 0]
+    ),
+}
 
 
 def step(function):
@@ -64,7 +77,7 @@ class CallsTest(parameterized.TestCase):
         direct = functools.partial(qscale.dot_general, dimension_numbers=DOT, config=config)
         ours = quantize_fn(CALLS[name](layer), config)
         expected = CALLS[name](functools.partial(layer, multiply=direct))
-        run = jax.jit if name == "while" else step
+        run = jax.jit if name.endswith("while") else step
         jax.tree.map(assert_close, run(ours)(W, X), run(expected)(W, X))
 
     @parameterized.parameters(*CALLS)

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 
 import qscale
 from qscale import QArray, Quantizer, quantize_fn
-from tests.model.models import KEY, assert_close, int8, normal
+from tests.models import KEY, assert_close, int8, normal
 
 X = normal(4, 8)
 W = normal(8, 6, seed=1)
@@ -35,20 +35,40 @@ VIEWS = {
     "transposed": ((6, 8), 1, lambda w, x: x @ w.T),
     "heads": ((8, 12), 0, lambda w, x: jnp.einsum("bd,dhk->bhk", x, w.reshape(8, 3, 4))),
     "merged_rows": ((2, 4, 6), (0, 1), lambda w, x: x @ w.reshape(8, 6)),
-    "split_rows": ((8, 6), 0, lambda w, x: jnp.einsum("bhk,hkf", x.reshape(4, 2, 4), w.reshape(2, 4, 6))),
+    "split_rows": (
+        (8, 6),
+        0,
+        lambda w, x: jnp.einsum("bhk,hkf", x.reshape(4, 2, 4), w.reshape(2, 4, 6)),
+    ),
     "reordered_rows": ((2, 4, 6), (0, 1), lambda w, x: x @ w.swapaxes(0, 1).reshape(8, 6)),
     "flipped": ((8, 6), 0, lambda w, x: x @ w[::-1, ::-1]),
-    "fused": ((8, 12), 0, lambda w, x: sum(i * x @ part for i, part in enumerate(jnp.split(w, 3, 1)))),
+    "fused": (
+        (8, 12),
+        0,
+        lambda w, x: sum(i * x @ part for i, part in enumerate(jnp.split(w, 3, 1))),
+    ),
     "cut_rows": ((16, 6), 0, lambda w, x: x @ w[:8] + jnp.sin(x) @ w[8:]),
     "indexed_layers": ((3, 8, 8), 1, lambda w, x: jnp.tanh(x @ w[0]) @ w[2]),
     "unstacked": ((3, 8, 8), 1, lambda w, x: functools.reduce(jnp.matmul, jnp.unstack(w), x)),
     "counted_layers": ((3, 8, 8), 1, lambda w, x: lax.fori_loop(0, 3, lambda i, x: x @ w[i], x)),
-    "later_axis": ((8, 3, 8), 0, lambda w, x: lax.scan(lambda x, w: (x @ w, None), x, w.swapaxes(0, 1))[0]),
+    "later_axis": (
+        (8, 3, 8),
+        0,
+        lambda w, x: lax.scan(lambda x, w: (x @ w, None), x, w.swapaxes(0, 1))[0],
+    ),
     "experts": ((4, 8, 6), 1, lambda w, x: jnp.einsum("ed,edf->ef", x, w)),
-    "gathered": ((3, 8, 6), 1, lambda w, x: jnp.einsum("td,tdf->tf", x, jnp.take(w, x.argmax(1) % 3, 0))),
+    "gathered": (
+        (3, 8, 6),
+        1,
+        lambda w, x: jnp.einsum("td,tdf->tf", x, jnp.take(w, x.argmax(1) % 3, 0)),
+    ),
     "summed": ((3, 8, 6), (0, 1), lambda w, x: jnp.einsum("bd,edf->bf", x, w)),
-    "broadcast": ((8, 6), 0, lambda w, x: jnp.einsum("bd,bdf->bf", x, jnp.broadcast_to(w, (4, 8, 6)))),
-}  # fmt: skip
+    "broadcast": (
+        (8, 6),
+        0,
+        lambda w, x: jnp.einsum("bd,bdf->bf", x, jnp.broadcast_to(w, (4, 8, 6))),
+    ),
+}
 
 
 @parameterized.named_parameters((name, *case) for name, case in VIEWS.items())

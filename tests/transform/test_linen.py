@@ -14,8 +14,8 @@ from absl.testing import parameterized
 
 import qscale
 from qscale import Quantizer, quantize_model
-from tests.model import models
-from tests.model.models import KEY, Block, Net, assert_close, block, dense, exact, init, int8, run
+from tests import models
+from tests.models import KEY, Block, Net, assert_close, block, dense, exact, init, int8, run
 
 X = models.normal(4, 8)
 JitBlock = nn.jit(Block)

@@ -77,13 +77,12 @@ class Tracked:
         companions = {name: view.move(x, indices) for name, x in self.companions.items()}
         return source.replace(value=value, companions=companions)
 
-    def computed(self, value: Array, is_rounded: bool = False) -> "Tracked":
+    def computed(self, value: Any, is_rounded: bool = False) -> "Tracked":
         """A value that has been computed from this one, with the same stored scales."""
         slots = {name: x for name, x in self.companions.items() if name != MASK}
         if value.shape != self.value.shape:  # The plan has given such a kernel one scale a layer.
-            slots = {
-                name: x.ravel()[0].reshape((1,) * (value.ndim + 1)) for name, x in slots.items()
-            }
+            ones = (1,) * (value.ndim + 1)
+            slots = {name: x.ravel()[0].reshape(ones) for name, x in slots.items()}
         return self.replace(value=value, companions=slots, is_rounded=is_rounded)
 
     def members(self, axis: int) -> tuple[Any, Callable[[Any], "Tracked"]]:
@@ -97,10 +96,8 @@ class Tracked:
         value = front.value
         if isinstance(value, QArray) and not value.stack_shape:
             value = value.stacked()
-        varying = {
-            name: x for name, x in front.companions.items() if len(x) != 1 or shape[axis] == 1
-        }
-        shared = {name: x[0] for name, x in front.companions.items() if name not in varying}
+        shared = {name: x[0] for name, x in front.companions.items() if len(x) != shape[axis]}
+        varying = {name: x for name, x in front.companions.items() if name not in shared}
 
         def member(parts: Any) -> Tracked:
             return front.replace(value=parts[0], companions=shared | parts[1])
@@ -114,21 +111,15 @@ def packed_view(packed: QArray, view: View, indices: Sequence[Array]) -> QArray 
     axes = view.targets(rows)
     if view.move is None or not view.keeps_rows(rows, axes) or not view.keeps_order(rows):
         return None
-    if (
-        view.before == view.after
-        and view.links == views.same(view.before).links
-        and not view.flipped
-    ):
+    if view.changes_nothing:
         return packed
-    moved = {name: view.move(part, indices) for name, part in packed.rows().items()}
-    lined_up = [1 if axis in axes else size for axis, size in enumerate(view.after)]
-    whole = lambda part: jnp.broadcast_to(part, (*lined_up, part.shape[-1]))
-    is_one_scale = lambda name, part: (
-        name != "codes" and part.size == 1 and packed.groups.granularity == "tensor"
-    )
-    moved = {
-        name: part if is_one_scale(name, part) else whole(part) for name, part in moved.items()
-    }
+    one_for_each_row = [1 if axis in axes else size for axis, size in enumerate(view.after)]
+    moved = {}
+    for name, part in packed.rows().items():
+        part = view.move(part, indices)
+        is_shared = name != "codes" and packed.groups.granularity == "tensor" and part.size == 1
+        shape = part.shape if is_shared else (*one_for_each_row, part.shape[-1])
+        moved[name] = jnp.broadcast_to(part, shape)
     return packed.with_rows(moved, view.after, axes)
 
 

@@ -9,36 +9,29 @@ from jax import Array, lax
 from qscale.numerics.groups import Axes
 from qscale.numerics.qarray import QArray
 from qscale.ops.quantize import quantize_like
-from qscale.transform.equations import Equation
-from qscale.transform.tracked import Tracked, bare, floats, is_alike
+from qscale.transform.equations import Equation, operand_type, result_type
+from qscale.transform.running.tracked import Tracked, bare, floats, is_alike
+
+
+def _has_scales_by_row(packed: QArray) -> bool:
+    return packed.groups.granularity != "tensor" and packed.tensor_scale is None
 
 
 def _rows(new: Any, packed: QArray, axes: Axes) -> dict[str, Array]:
     """The rows of `new`, along `axes`, as `packed` holds its own."""
     value = bare(new)
-    fits = isinstance(value, QArray) and value.row_axes == axes == packed.row_axes
-    if (
-        fits
-        and is_alike(value, packed)
-        and packed.groups.granularity != "tensor"
-        and packed.tensor_scale is None
-    ):
+    fits = isinstance(value, QArray) and value.row_axes == axes and is_alike(value, packed)
+    if fits and _has_scales_by_row(packed):
         return value.rows()
     return quantize_like(floats(new), packed, axes).rows()
-
-
-def _has_whole_rows(packed: QArray, new: Any, axes: Axes) -> bool:
-    lengths = [
-        jnp.shape(bare(new))[axis] if not isinstance(bare(new), QArray) else bare(new).shape[axis]
-        for axis in axes
-    ]
-    return lengths == [packed.shape[axis] for axis in packed.row_axes]
 
 
 def _written(
     packed: QArray, new: Any, axes: Axes, write: Callable[[Array, Array], Array]
 ) -> QArray | None:
-    if not _has_whole_rows(packed, new, axes):
+    """`packed`, with `write` done to each of its parts, if `new` has whole rows along `axes`."""
+    shape = getattr(bare(new), "shape", ())
+    if [shape[axis] for axis in axes] != [packed.shape[axis] for axis in packed.row_axes]:
         return None
     added = _rows(new, packed, axes)
     rows = {name: write(part, added[name]) for name, part in packed.rows().items()}
@@ -59,7 +52,7 @@ def _scatter(equation: Equation, packed: QArray, indices: Array, new: Any) -> QA
     in_update = dict(zip(kept, numbers.update_window_dims))
     if not set(packed.row_axes) <= set(in_update):
         return None
-    windows = (*numbers.update_window_dims, equation.invars[2].aval.ndim)
+    windows = (*numbers.update_window_dims, operand_type(equation, 2).ndim)
     options = {name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
 
     def write(old: Array, added: Array) -> Array:
@@ -72,14 +65,13 @@ def _scatter(equation: Equation, packed: QArray, indices: Array, new: Any) -> QA
 def _joined(equation: Equation, packed: QArray, *others: Any) -> QArray | None:
     stacks = equation.primitive.name == "stack"
     axis, rows = equation.params["axis" if stacks else "dimension"], packed.row_axes
-    is_tensor_wide = packed.groups.granularity == "tensor" or packed.tensor_scale is not None
-    if is_tensor_wide or (axis in rows and not stacks):
+    if not _has_scales_by_row(packed) or (axis in rows and not stacks):
         return None
     parts = [_rows(x, packed, rows) for x in (packed, *others)]
     join = jnp.stack if stacks else jnp.concatenate
     joined = {name: join([part[name] for part in parts], axis) for name in parts[0]}
     axes = tuple(a + (stacks and a >= axis) for a in rows)
-    return packed.with_rows(joined, equation.outvars[0].aval.shape, axes)
+    return packed.with_rows(joined, result_type(equation).shape, axes)
 
 
 _WRITES: dict[str, Callable[..., QArray | None]] = {
@@ -93,12 +85,8 @@ _WRITES: dict[str, Callable[..., QArray | None]] = {
 def write(equation: Equation, operands: Sequence[Any]) -> Tracked | None:
     """The packed result of an equation that writes whole rows into a packed first operand."""
     target, rule = operands[0], _WRITES.get(equation.primitive.name)
-    if (
-        rule is None
-        or not isinstance(target, Tracked)
-        or not target.is_packed
-        or target.is_parameter
-    ):
+    is_cache = isinstance(target, Tracked) and target.is_packed and not target.is_parameter
+    if rule is None or not is_cache:
         return None
     result = rule(equation, target.value, *operands[1:])
     return None if result is None else Tracked(result)

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 from qscale.numerics.groups import Axes
 from qscale.ops.notes import Claim
-from qscale.transform.equations import Body, Equation
+from qscale.transform.equations import DOT, Body, Equation
 from qscale.transform.views import View
 
 Place = tuple[int, ...]
 """The way to an operand or a body: an equation's index, then for an operand its position, or for
 body number n, ~n and so on inside it."""
+
+Padding = tuple[tuple[int, int], ...]
+"""For each axis, a number of elements before it and after it."""
 
 
 class Level(enum.IntEnum):
@@ -161,12 +164,15 @@ class Origin(NamedTuple):
     latest: "Product | None" = None
     fact: Fact | None = None
     builders: frozenset["Product"] = frozenset()
-    padding: tuple[tuple[int, int], ...] | None = None
+    padding: Padding | None = None
 
     @property
     def is_data(self) -> bool:
         """Whether it is an activation."""
         return self.step is None and self.level >= Level.CLOSED_OVER
+
+
+CONSTANT, ZERO = Origin(Level.CONSTANT), Origin(Level.CONSTANT, fact=Fact.ZERO)
 
 
 @dataclasses.dataclass(eq=False)
@@ -192,9 +198,33 @@ class Product:
     probabilities: int | None = None
 
     @property
-    def has_kernel(self) -> bool:
-        """Whether an operand is a view of a parameter, or is computed from one elementwise."""
-        return any(x.step is not None and x.step.has_axes for x in self.operands)
+    def kernel_spot(self) -> Spot:
+        """The operand that is `weight`."""
+        assert self.weight is not None
+        return self.spot.at(self.weight)
+
+    @property
+    def kernel(self) -> Step:
+        """The way to that operand."""
+        step = self.operands[self.kernel_spot.position].step
+        assert step is not None
+        return step
+
+    @property
+    def act(self) -> Origin:
+        """Where the other operand comes from."""
+        return self.operands[1 - self.kernel_spot.position]
+
+    @property
+    def may_attend(self) -> bool:
+        """Whether it is a dot of which no operand is a parameter, viewed or scaled."""
+        has_kernel = any(x.step is not None and x.step.has_axes for x in self.operands)
+        return self.spot.equation.primitive.name == DOT and not has_kernel
+
+    @property
+    def is_attention(self) -> bool:
+        """Whether it is one of attention's two products."""
+        return self.is_scores or self.probabilities is not None
 
 
 class Lookup(NamedTuple):

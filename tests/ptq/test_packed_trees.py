@@ -12,9 +12,9 @@ from absl.testing import parameterized
 
 import qscale
 from qscale import QArray, Quantizer
+from tests import models
 from tests.io.test_files import FileCase, assert_same
-from tests.model import models
-from tests.model.models import assert_close, init, run
+from tests.models import assert_close, init, run
 
 X = models.normal(4, 64)
 BF16 = jnp.bfloat16

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 
 from qscale.numerics.quantizer import Quantizer
-from qscale.transform import stored, uses
+from qscale.transform import stored
 from qscale.transform.actions import Hold
-from qscale.transform.origins import Step
-from qscale.transform.uses import Span, Use
+from qscale.transform.surveying import uses
+from qscale.transform.surveying.origins import Step
+from qscale.transform.surveying.uses import Span, Use
 
 HOW_TO_CALIBRATE = (
     "Make it with qscale.calibrate(model, variables, batches), and use all that this returns; for "
@@ -59,8 +60,8 @@ class Holdings:
         self._calibrated = {role for step in claimed for role in given_scales(step)}
 
     def _holder(self, use: Use) -> Step | None:
-        is_direct = use.claim and use.claim.claim and use.claim.claim.direct
-        return use.parameter if self._measures_scales and not is_direct else use.claim
+        is_being_made = self._measures_scales and not uses.is_direct(use.claim)
+        return use.parameter if is_being_made else use.claim
 
     def attach(self, use: Use) -> None:
         """Plans for the use's parameter to carry the scales that it needs."""

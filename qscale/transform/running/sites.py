@@ -16,8 +16,14 @@ from qscale.ops.bilinear import Bilinear
 from qscale.ops.quantize import initial_state
 from qscale.transform import stored, tallies
 from qscale.transform.actions import Settings
+from qscale.transform.running.tracked import Tracked
 from qscale.transform.tallies import Tallies
-from qscale.transform.tracked import Tracked
+
+Result = tuple[Array, Tallies]
+"""A site's output, and its tallies by name."""
+
+PROBE = 0
+"""The key of a site's own probe, in the probes at its place."""
 
 
 def _static(default: Any = dataclasses.MISSING) -> Any:
@@ -124,6 +130,12 @@ class Context:
 
 
 _GOLDEN = 0x9E3779B1  # 2³² over the golden ratio, which spreads small numbers widely.
+
+
+def with_key(kernel: Tracked, settings: Settings, context: Context) -> Tracked:
+    """The kernel with the random key of its site, if that needs one."""
+    needed = settings.config.random
+    return kernel.replace(key=context.site_key(kernel.key, settings.axis_name) if needed else None)
 
 
 def with_scales(site: Site, kernel: Tracked, observer: Observer) -> tuple[Site, Tallies]:

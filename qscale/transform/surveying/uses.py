@@ -1,22 +1,19 @@
 """`Use`: the one record of how a model uses a parameter, which the rewrite and every tool read."""
 
 import dataclasses
-import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from qscale.numerics.groups import Axes
-from qscale.numerics.quantizer import Quantizer
 from qscale.ops.config import QuantConfig, Role
 from qscale.ops.notes import Claim, Reach
 from qscale.transform import equations
 from qscale.transform.actions import Settings
-from qscale.transform.origins import Product, Spot, Step
 from qscale.transform.stored import KERNEL_NAMES, Layout
+from qscale.transform.surveying.origins import Product, Spot, Step
 from qscale.transform.trees import Path, joined
-from qscale.transform.views import View
 
 FLOAT = QuantConfig()
 
@@ -163,46 +160,20 @@ def governing(way: list[Step], reach: Reach) -> Step | None:
     return direct[-1] if direct else next(iter(reaching), None)
 
 
-def settings_of(way: list[Step], step: Step | None, is_bound: Any) -> Settings:
-    """The settings that a step's claim gives, with what it leaves to the claims inside it.
+def config_of(step: Step | None) -> QuantConfig:
+    """The config of a governing step's claim. With none, nothing is quantized."""
+    return (step and step.claim and step.claim.config) or FLOAT
 
-    `is_bound(axis_name)` says whether an inner claim's axis exists around the whole program.
-    """
+
+def is_direct(step: Step | None) -> bool:
+    """Whether a step is the claim of a call such as `qscale.dot_general`."""
+    return bool(step and step.claim and step.claim.direct)
+
+
+def settings_of(way: list[Step], step: Step | None) -> Settings:
+    """The settings that a governing step gives, with what it leaves to the claims inside it."""
     factors = next((claim.factors for claim in claims(way) if claim.factors is not None), None)
-    if step is None:
-        return Settings(FLOAT, factors=factors)
-    own = claims(way[way.index(step) :])
+    own = claims(way[way.index(step) :]) if step else []
     implementation = next((c.implementation for c in own if c.implementation != "auto"), "auto")
     axis_name = next((c.axis_name for c in own if c.axis_name is not None), None)
-    config: Any = own[0].config
-    return Settings(config, implementation, axis_name if is_bound(axis_name) else None, factors)
-
-
-def is_tensor_wide(role: Role) -> bool:
-    """Whether a role measures a scale over its whole tensor."""
-    if not isinstance(role, Quantizer) or not role.rule.measured:
-        return False
-    return role.granularity == "tensor" or role.format == "nvfp4"
-
-
-def commutes(role: Quantizer, view: View, before: Span, after: Span) -> bool:
-    """Whether quantizing a view gives the view of the quantized array."""
-    if before.axes is None or after.axes is None or not view.keeps_rows(before.axes, after.axes):
-        return False
-    if is_tensor_wide(role) and not view.cut <= set(before.stack):
-        return False
-    return not isinstance(role.granularity, int) or view.keeps_order(before.axes)
-
-
-def convolution_members(way: list[Step], spot: Spot) -> int:
-    """How many convolutions `vmap` has merged into one, by joining their kernels' channels."""
-    outputs = spot.equation.params["dimension_numbers"].rhs_spec[0]
-    axes: Axes = (outputs,)
-    for step in reversed(way):
-        if step.view is None:
-            return 1
-        links = [old for old, new in step.view.links if new == axes and len(old) > 1]
-        if links and len(step.view.before) > spot.aval.ndim:
-            return math.prod(step.view.before[axis] for axis in links[0][:-1])
-        axes = step.view.sources(axes)
-    return 1
+    return Settings(config_of(step), implementation, axis_name, factors)

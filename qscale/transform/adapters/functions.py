@@ -11,7 +11,7 @@ from jax import Array
 from qscale.numerics.quantizer import Quantizer
 from qscale.ops.config import ConfigLike
 from qscale.transform.programs import PARAMS, Key, Program, Variables, is_box
-from qscale.transform.rewriting import Call, call_quantized, new_cache
+from qscale.transform.rewriting import Invocation, call_quantized, new_cache
 from qscale.transform.rules import Rules
 from qscale.transform.trees import Calibrated, Path, is_array, is_packed, plain_path
 
@@ -93,9 +93,8 @@ class QuantizedFunction:
         self, params: Any, /, *args: Any, quant_key: Array | None = None, **keywords: Any
     ) -> Any:
         program, variables = _Plain.split(self.function, params)
-        call = Call(program, self.rules, is_main=True)
-        result: Any = call_quantized(call, variables, (args, keywords), quant_key, self._cache)
-        return result[0]
+        call = Invocation(program, self.rules, is_main=True)
+        return call_quantized(call, variables, (args, keywords), quant_key, self._cache)[0]
 
     def __reduce__(self) -> Any:
         return QuantizedFunction, (self.function, self.rules)

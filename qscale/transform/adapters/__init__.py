@@ -1,0 +1,1 @@
+"""Linen models, NNX models and functions, as programs for the rewrite."""

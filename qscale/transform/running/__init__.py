@@ -1,0 +1,1 @@
+"""Runs a jaxpr as its plan says."""

@@ -1,0 +1,91 @@
+"""Runs a scan or a while loop again, around its rewritten step."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from qscale.numerics.qarray import QArray
+from qscale.transform import equations, tallies
+from qscale.transform.equations import LoopParts
+from qscale.transform.running.entries import Entry, Results
+from qscale.transform.running.sites import Context
+from qscale.transform.running.tracked import Tracked, bare, stored_as, tracked_if_packed
+from qscale.transform.tallies import Tallies
+
+Carries = dict[int, Any]
+"""The carries that steps change, by their operands' positions. A packed one stays packed."""
+
+
+def _first_carries(entry: Entry, parts: LoopParts) -> Carries:
+    changing = (i for result, i in enumerate(parts.carries) if result not in entry.handed_on)
+    return {i: bare(entry.operands[i]) for i in changing}
+
+
+def _step(
+    entry: Entry, parts: LoopParts, given: dict[int, Any], context: Context
+) -> tuple[Carries, list[Any], Tallies]:
+    """One step on the `given` carries and slices: the next carries, other results and tallies."""
+    inputs = [given.get(i, entry.operands[i]) for i in itertools.chain(*parts)]
+    results, found = entry.run(0, inputs, context)
+    carries = {i: stored_as(x, given[i]) for i, x in zip(parts.carries, results) if i in given}
+    return carries, list(map(bare, results[len(parts.carries) :])), found
+
+
+def scan(entry: Entry) -> Results:
+    """`lax.scan`. A kernel's stored scales are sliced along with it."""
+    params, context = entry.call.params, entry.context
+    parts = equations.loop_parts(entry.equation, entry.call)
+    sliced, members = {i: entry.operands[i] for i in parts.sliced}, {}
+    for position, operand in sliced.items():
+        if isinstance(operand, Tracked):
+            sliced[position], members[position] = operand.members(0)
+    counts = None if context.salt is None else jnp.arange(params["length"], dtype=jnp.uint32)
+
+    def step(carries: Carries, scanned: Any) -> Any:
+        count, slices = scanned
+        slices = slices | {i: member(slices[i]) for i, member in members.items()}
+        carries, others, found = _step(entry, parts, carries | slices, context.salted(count))
+        return carries, (others, found)
+
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    first = _first_carries(entry, parts)
+    carries, (stacked, found) = lax.scan(step, first, (counts, sliced), **options)
+    stacked = [x.unstacked() if isinstance(x, QArray) else x for x in stacked]
+    return [*map(carries.get, parts.carries), *stacked], tallies.pool_stack(found)
+
+
+def _unless_done(goes_on: Array, new: Carries, old: Carries) -> Carries:
+    """Under `vmap`, each member has a condition of its own, and keeps its carries once done."""
+
+    def choose(new: Array, old: Array) -> Array:
+        spread = lax.broadcast_in_dim(goes_on, new.shape, range(goes_on.ndim))
+        return lax.select(spread, new, old)
+
+    return jax.tree.map(choose, new, old) if goes_on.ndim else new
+
+
+def while_loop(entry: Entry) -> Results:
+    """`lax.while_loop`. Its tallies are one more carry."""
+    context, parts = entry.context, equations.loop_parts(entry.equation, entry.call)
+    first, found = _first_carries(entry, parts), {}
+    if context.observer.is_active:
+        found = tallies.blank(jax.eval_shape(lambda: _step(entry, parts, first, context)[2]))
+
+    def condition(count: Array | None, carries: Carries) -> Array:
+        inputs = [tracked_if_packed(carries.get(i, entry.operands[i])) for i in parts.tested]
+        (goes_on,), _ = entry.bodies[1](inputs, context.salted(count).within(~1))
+        return jnp.asarray(goes_on)
+
+    def step(state: Any) -> Any:
+        count, old, found = state
+        new, _, own = _step(entry, parts, old, context.salted(count))
+        carries = _unless_done(condition(count, old), new, old)
+        return None if count is None else count + 1, carries, tallies.pool([found, own])
+
+    count = None if context.salt is None else jnp.int32(0)
+    goes_on = lambda state: condition(*state[:2]).any()
+    _, carries, found = lax.while_loop(goes_on, step, (count, first, found))
+    return list(map(carries.get, parts.carries)), found

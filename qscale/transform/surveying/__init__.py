@@ -1,0 +1,1 @@
+"""Finds what a jaxpr does with its parameters, and plans its rewrite. Nothing is computed."""
