@@ -148,9 +148,11 @@ def train(name: str, config: QuantConfig, data: Split, test: Split) -> tuple[lis
         raise app.UsageError(f"--batch {FLAGS.batch} is more than the {len(data.labels)} examples.")
     steps, sample = epochs * per_epoch, data.images[:256]
     variables = jax.jit(model.init)(jax.random.key(FLAGS.seed), sample)
-    # With the batch's own statistics, as in training. The model's axis must exist for that.
-    calibrate = lambda x: qscale.calibrate(model, variables, [x], train=True)
-    variables = jax.tree.map(lambda x: x[0], jax.vmap(calibrate, axis_name=AXIS)(sample[None]))
+    roles = (role for role in (config.weight, config.act) if isinstance(role, Quantizer))
+    if any(role.rule.collection for role in roles):
+        # With the batch's own statistics, as in training. The model's axis must exist for that.
+        calibrate = lambda x: qscale.calibrate(model, variables, [x], train=True)
+        variables = jax.tree.map(lambda x: x[0], jax.vmap(calibrate, axis_name=AXIS)(sample[None]))
     optimizer = make_optimizer(qscale.optim.labels(model, variables, sample), steps)
 
     names = "optimizer", "size_budget", "batch", "width", "learning_rate", "seed"

@@ -1,10 +1,11 @@
-"""Every difference between the supported versions of JAX.
+"""Every difference between the supported versions of JAX and Flax.
 
 Pallas is imported by the functions that need it, so a program with no kernel never loads it.
 """
 
 from typing import Any
 
+import flax.linen.module
 import jax
 from jax import Array
 from jax.extend.core import ClosedJaxpr
@@ -92,3 +93,8 @@ def without_constants(closed: ClosedJaxpr) -> Any:
 def dce_rule(rule: Any) -> Any:
     """`rule(used_outputs, equation)` as JAX calls it. From 0.12, more comes between the two."""
     return lambda used_outputs, *others: rule(used_outputs, others[-1])
+
+
+def flax_has_interceptors() -> bool:
+    """Whether `nn.intercept_methods` is in force. Flax has no public way to ask."""
+    return bool(vars(flax.linen.module)["_global_interceptor_stack"])

@@ -1,5 +1,6 @@
 """`checkpoint` for functions: recompute in the backward pass, from codes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -63,9 +64,18 @@ def _evaluate(jaxpr: Any, firsts: list[Array], others: list[Array]) -> list[Arra
     return jaxpr_as_fun(ClosedJaxpr(jaxpr, others))(*firsts)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _run(jaxpr: Any, quantizer: Quantizer, firsts: list[Array], others: list[Array]) -> list[Array]:
-    return _evaluate(jaxpr, firsts, others)
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """What is recomputed, and how its input is kept."""
+
+    jaxpr: Any
+    quantizer: Quantizer
+
+
+@jax.custom_vjp
+def _run(block: _Block, firsts: list[Array], others: list[Array]) -> list[Array]:
+    return _evaluate(block.jaxpr, firsts, others)
 
 
 def _is_float(x: Any) -> bool:
@@ -86,22 +96,23 @@ def _to_round(firsts: list[Any]) -> list[int]:
     return [i for i in floats if firsts[i].perturbed] if len(floats) > 1 else floats
 
 
-def _run_forward(jaxpr: Any, quantizer: Quantizer, *args: Any) -> tuple[list[Array], Any]:
+def _run_forward(block: _Block, *args: Any) -> tuple[list[Array], Any]:
     firsts, others = custom_vjp_primal_tree_values(args)
     rounded = {i: firsts[i] for i in _to_round(args[0])}
-    kept = {i: _keep(lax.stop_gradient(x), quantizer) for i, x in rounded.items()}
+    kept = {i: _keep(lax.stop_gradient(x), block.quantizer) for i, x in rounded.items()}
     # Otherwise XLA keeps the floats, and quantizes them just before the backward pass.
     (kept, rounded), fenced = _fence((kept, rounded), others)
-    results = _evaluate(jaxpr, [rounded.get(i, x) for i, x in enumerate(firsts)], fenced)
+    results = _evaluate(block.jaxpr, [rounded.get(i, x) for i, x in enumerate(firsts)], fenced)
     kept = first_order_only(_NO_SECOND_DERIVATIVE, kept, rounded)
     exact = {i: x for i, x in enumerate(firsts) if i not in kept}
     # None for each of the others that needs no gradient, such as a packed kernel's fp8 codes.
     wanted = [() if x.perturbed else None for x in args[1]]
-    return results, (kept, exact, others, wanted)
+    return results, (block, kept, exact, others, wanted)
 
 
-def _run_backward(jaxpr: Any, quantizer: Quantizer, residuals: Any, cotangents: Any) -> Any:
-    kept, exact, others, wanted = residuals
+def _run_backward(residuals: Any, cotangents: Any) -> Any:
+    block, kept, exact, others, wanted = residuals
+    jaxpr = block.jaxpr
     used = [i for i, c in enumerate(cotangents) if not isinstance(c, SymbolicZero)]
     (kept, cotangents), others = _fence((kept, [cotangents[i] for i in used]), others)
     firsts = [
@@ -113,7 +124,7 @@ def _run_backward(jaxpr: Any, quantizer: Quantizer, residuals: Any, cotangents: 
         results = _evaluate(jaxpr, firsts, others)
         return [results[i] for i in used]
 
-    return jax.vjp(outputs, firsts, others)[1](cotangents)
+    return None, *jax.vjp(outputs, firsts, others)[1](cotangents)
 
 
 _run.defvjp(_run_forward, _run_backward, symbolic_zeros=True)
@@ -138,7 +149,7 @@ def call(function: Callable[[Any], Any], quantizer: Quantizer, first: Any) -> An
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(first)
     firsts = [jnp.asarray(x) for x in jax.tree.leaves(first)]
     others = [jnp.asarray(x) for x in closed.consts]
-    results = _run(compat.without_constants(closed), quantizer, firsts, others)
+    results = _run(_Block(compat.without_constants(closed), quantizer), firsts, others)
     # What is only handed on goes around, or the next block would take it to have a gradient.
     given = dict(zip(closed.jaxpr.invars, firsts))
     results = [

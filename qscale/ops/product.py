@@ -129,8 +129,7 @@ def _masked(operand: Operand, mask: Array | None) -> Operand:
     return jnp.where(mask, operand, 0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _multiply(
+def _forward_product(
     setup: _Setup,
     lhs: Array,
     rhs: Array | None,
@@ -174,7 +173,7 @@ def _multiply_forward(
     saved = {"lhs": _save("lhs", rhs, sides[1], key, setup)}
     if rhs is not None:
         saved["rhs"] = _save("rhs", lhs, sides[0], key, setup)
-    out = _multiply.fun(setup, lhs, rhs, sides, pattern, key)
+    out = _forward_product(setup, lhs, rhs, sides, pattern, key)
     if jax.tree.leaves(sides):
         out, saved = _first_order_only((out, saved), (lhs, rhs))
     return out, (saved, pattern, key)
@@ -229,6 +228,7 @@ def _multiply_backward(setup: _Setup, residuals: Any, cotangent: Array) -> tuple
     return gradients.get("lhs"), gradients.get("rhs"), None, None, None
 
 
+_multiply = jax.custom_vjp(_forward_product, nondiff_argnums=(0,))
 _multiply.defvjp(_multiply_forward, _multiply_backward)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from qscale.numerics.groups import Shape
 from qscale.numerics.qarray import QArray
 from qscale.ops.bilinear import Tensor
 from qscale.ops.config import ConfigLike, as_config
@@ -51,14 +52,17 @@ def _in_groups(op: RaggedDot, labels: tuple[Any, ...], x: Array, group_sizes: Ar
     return on_auto_axes(run, lambda: x, x, group_sizes)
 
 
+def without_spare_rows(op: RaggedDot, lhs: Array, rhs: Shape, group_sizes: Array) -> Array:
+    """The activation, with zeros in the rows past the last group."""
+    return _in_groups(op, op.labels(lhs.shape, rhs)[0], lhs, group_sizes)
+
+
 def multiply(
     op: RaggedDot, lhs: Array, rhs: Array | QArray, group_sizes: Array, **options: Any
 ) -> Array:
-    """The quantized `product`. The spare rows and their cotangents reach no scale."""
-    lhs_labels, _, out_labels = op.labels(lhs.shape, rhs.shape)
-    lhs = _in_groups(op, lhs_labels, lhs, group_sizes)
+    """The quantized `product` of `without_spare_rows`. Their cotangents reach no scale either."""
     out = product(op, lhs, rhs, group_sizes=group_sizes, **options)
-    return _in_groups(op, out_labels, out, group_sizes)
+    return _in_groups(op, op.labels(lhs.shape, rhs.shape)[2], out, group_sizes)
 
 
 def ragged_dot_general(
@@ -110,6 +114,7 @@ def ragged_dot_general(
         return product(op, lhs, rhs, group_sizes=group_sizes, **options)
     lhs = as_float(lhs)
     _check_shapes(op, lhs, rhs, group_sizes)
+    lhs = without_spare_rows(op, lhs, rhs.shape, group_sizes)
     return multiply(op, lhs, rhs, group_sizes, **options)
 
 

@@ -23,7 +23,7 @@ from qscale.transform.stored import Layout
 from qscale.transform.surveying import holding, uses
 from qscale.transform.tallies import Tallies, Tally
 from qscale.transform.tracing import scale_tallies
-from qscale.transform.trees import Path, Skeleton, from_nnx, is_array, is_concrete, is_hashable
+from qscale.transform.trees import Path, Skeleton, can_cache, from_nnx, is_array, is_concrete
 
 # GELU's and SiLU's outputs have about 2% of their power below zero, and signed data has half.
 _MOST_NEGATIVE_POWER = 0.1
@@ -116,7 +116,7 @@ def _pool_batches(subject: Subject, batches: Any, keywords: Mapping[str, Any]) -
         skeleton, arrays = Skeleton.split(
             (list(subject.variables.values()), (args, dict(keywords)))
         )
-        run = observe if is_hashable(skeleton) else functools.partial(_observe, subject)
+        run = observe if can_cache(skeleton) else functools.partial(_observe, subject)
         found, measured = run(skeleton, arrays)
         for scale, own in zip(found.scales, measured):
             pooled[scale] = pool([pooled[scale], own]) if scale in pooled else own

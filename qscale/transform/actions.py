@@ -63,6 +63,13 @@ class Mask:
 
 
 @dataclasses.dataclass(frozen=True)
+class Choose:
+    """A `select_n` that may write into a packed array. Its choice changes along `varying` alone."""
+
+    varying: Axes
+
+
+@dataclasses.dataclass(frozen=True)
 class Forward:
     """Pairs of a result of control flow and the operand that it only hands on."""
 

@@ -38,9 +38,9 @@ class Program(abc.ABC):
         """The key of one of a parameter's stored scales."""
         return (collection, *path[:-1], stored.scale_name(path[-1], role, entry))
 
-    def is_adapter(self, path: Path) -> bool:
-        """Whether a parameter is a low-rank adapter's."""
-        return False
+    def claim(self, rules: Rules, path: Path) -> Claim:
+        """The claim on a parameter, where the model has `rules`."""
+        return rules.claim(path)
 
     def scale_keys(self, path: Path, name: str, role: Quantizer) -> dict[str, Key]:
         """The key of each entry of the stored scale that a parameter has for a role."""
@@ -102,7 +102,7 @@ class Claims:
         by_path: dict[Path, tuple[Claim, dict[str, State]]] = {}
         scale_keys: set[Key] = set()
         for path in parameter_paths(variables):
-            claim, scales = rules.claim(path, program.is_adapter(path)), {}
+            claim, scales = program.claim(rules, path), {}
             for name, role in stored.stored_roles(claim.config).items():
                 if state := program.read_scale(variables, path, name, role):
                     scales[name] = state

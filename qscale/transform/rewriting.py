@@ -10,6 +10,7 @@ from jax import Array
 from qscale.ops.notes import deferring
 from qscale.transform import stored
 from qscale.transform.programs import (
+    PARAMS,
     Program,
     Variables,
     parameter_paths,
@@ -21,7 +22,7 @@ from qscale.transform.surveying.survey import Survey
 from qscale.transform.surveying.uses import Use
 from qscale.transform.tallies import Tallies
 from qscale.transform.tracing import Ordered, Traced, Unchanged, run_noted, scale_tallies
-from qscale.transform.trees import Skeleton, is_hashable, is_packed
+from qscale.transform.trees import Skeleton, can_cache, is_packed
 
 
 def _updated_scales(
@@ -96,7 +97,11 @@ def _quantized(
     survey, has_codes = traced.survey, any(map(is_packed, arrays))
     if invocation.is_main and not has_codes:
         _check_main(rules, survey)
-    if invocation.may_decline and not (survey.quantizes or has_codes):
+    others = jax.tree.leaves(
+        ([x for k, x in variables.items() if k[0] != PARAMS], inputs), is_packed
+    )
+    reads_codes = any(map(is_packed, others)) or (has_codes and survey.uses)
+    if invocation.may_decline and not (survey.quantizes or reads_codes):
         return Skeleton.split((DECLINED, Ordered()))
     running = (role for use in survey.uses for role in holding.needed_roles(use).values())
     observer = Observer(invocation.updates_scales and any(map(stored.is_running, running)))
@@ -133,7 +138,7 @@ def call_quantized(
         handed on is the very object that came in.
     """
     skeleton, arrays = Skeleton.split((Ordered(variables), inputs))
-    run = cache if cache and is_hashable((invocation, skeleton)) else _quantized
+    run = cache if cache and can_cache((invocation, skeleton)) else _quantized
     result_skeleton, results = run(invocation, skeleton, arrays, key)
     output, changed = result_skeleton.fill(results)
     return output, {n: variables[n] if isinstance(x, Unchanged) else x for n, x in changed.items()}

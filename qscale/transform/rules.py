@@ -109,7 +109,7 @@ class Rules:
                 return pattern, config, Reach.TABLES if pattern.endswith("*") else Reach.ALL
         return None, self.config, Reach.KERNELS
 
-    def claim(self, path: Path, is_adapter: bool = False) -> Claim:
+    def claim(self, path: Path) -> Claim:
         """The claim on the parameter at `path`."""
         paths = self._names(path)
         pattern, config, reach = self._override(paths)
@@ -122,7 +122,6 @@ class Rules:
             path=path,
             pattern=pattern,
             table=any(name[-1:] == ("embedding",) for name in paths),
-            adapter=is_adapter,
         )
 
     def check(self, paths: Iterable[Path]) -> None:

@@ -48,19 +48,30 @@ class Ordered(dict[Key, Any]):
         return cls(zip(keys, values))
 
 
+class _Identity:
+    """Compares an array by identity, and keeps it alive so that no other can take its place."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __eq__(self, other: Any) -> bool:
+        return self.array is other.array
+
+
+def _contents(variable: Any) -> tuple[Any, list[_Identity]]:
+    leaves, structure = jax.tree.flatten(variable)
+    return structure, list(map(_Identity, leaves))
+
+
 def run_noted(
     program: Program, rules: Rules, variables: Variables, inputs: Any, key: Array | None
 ) -> tuple[Any, Variables]:
     """Runs the float model on noted variables. It gives the variables that it has changed."""
     given = Claims.make(program, rules, variables).noted(variables, key)
+    # The model may change a container in place, as `nnx.capture` does.
+    before = {name: _contents(value) for name, value in given.items()}
     output, changed = program.run(given, with_stand_ins(inputs))
-
-    def is_same(name: Key) -> bool:
-        before, after = (
-            list(map(id, jax.tree.leaves(x))) for x in (given.get(name), changed[name])
-        )
-        return name in given and before == after
-
+    is_same = lambda name: before.get(name) == _contents(changed[name])
     return output, Ordered({n: Unchanged() if is_same(n) else x for n, x in changed.items()})
 
 

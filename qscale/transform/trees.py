@@ -1,8 +1,9 @@
 """Users' trees of parameters: their paths, and the node that holds a function's stored scales."""
 
 import dataclasses
+import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +13,9 @@ from jax import Array
 from qscale.numerics.qarray import QArray
 
 Path = tuple[Any, ...]
+
+_IMMUTABLE = "jax", "functools", "qscale.numerics", "qscale.ops", "qscale.transform.rules"
+"""The modules whose objects need no looking into."""
 
 
 @jax.tree_util.register_dataclass
@@ -46,13 +50,30 @@ def is_concrete(tree: Any) -> bool:
     return not any(isinstance(x, abstract) for x in jax.tree.leaves(tree))
 
 
-def is_hashable(value: Any) -> bool:
-    """Whether `value` can be a static argument of a jitted function."""
+def _may_change(x: Any) -> bool:
+    """Whether something in `x` is an object that can change without changing its hash."""
+    if isinstance(x, tuple | list | frozenset):
+        return any(map(_may_change, x))
+    if isinstance(x, Mapping):
+        return any(map(_may_change, x.values()))
+    cls = type(x)
+    if not hasattr(x, "__dict__") and not dataclasses.is_dataclass(cls) or isinstance(x, type):
+        return False
+    if cls.__module__.startswith(_IMMUTABLE) or inspect.isroutine(x):
+        return False
+    if cls.__hash__ is object.__hash__:
+        return True
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return any(_may_change(getattr(x, field.name, None)) for field in fields if field.compare)
+
+
+def can_cache(static: Any) -> bool:
+    """Whether a trace that depends on `static` may be reused for whatever is equal to it."""
     try:
-        hash(value)
+        hash(static)
     except TypeError:
         return False
-    return True
+    return not _may_change(static)
 
 
 def plain_path(keys: Any) -> Path:

@@ -91,14 +91,20 @@ class FunctionChecks(DecoderChecks):
     @classmethod
     def make(cls):
         model, parameters = cls.built()
-        apply = lambda params, ids, **options: model(ids, params=params, **options)
-        return checks.Subject(apply, parameters, (IDS,), lambda output: output.logits, **cls.tables)
+
+        def apply(params, ids, **options):
+            # Llama's output class is a pytree that leaves its cache out, under `jax.jit` too.
+            return dict(model(ids, params=params, **options))
+
+        return checks.Subject(
+            apply, parameters, (IDS,), lambda output: output["logits"], **cls.tables
+        )
 
     def decode(self, model, parameters, cache, ids, positions):
         output = model(
             parameters, ids, attention_mask=MASK, position_ids=positions, past_key_values=cache
         )
-        return output.logits, output.past_key_values
+        return output["logits"], output["past_key_values"]
 
 
 class Gpt2ModuleTest(ModuleChecks, absltest.TestCase):

@@ -158,6 +158,28 @@ class QuantizeModelTest(parameterized.TestCase):
         self.assertFalse(np.array_equal(model(X, rngs), model(X, rngs=rngs)))
         self.assertEqual(rngs.dropout.count[...], 2)
 
+    def test_modules_that_are_put_in_later_keep_their_own_configs(self):
+        plain, model = Net(), quantize_model(Net(), "binary")
+        model.layers[0], model.layers[1] = quantize_model(plain.layers[0], "w8"), plain.layers[1]
+        first, second = (np.asarray(layer.kernel[...]) for layer in plain.layers)
+        assert_close(model.encode(X), X @ int8(first) @ second)
+
+    def test_a_method_that_quantizes_nothing_runs_as_it_is(self):
+        class Holder(Sampler):
+            def __call__(self, x):
+                return self.layer(x)
+
+            def fetch(self):
+                return self.layer
+
+        packed = qscale.pack(quantize_model(Holder(), "w8"), X)
+        self.assertIs(packed.fetch(), packed.layer)
+
+    def test_capture_keeps_what_is_sown(self):
+        model = quantize_model(Raw(), "w8")
+        _, captured = nnx.capture(lambda model: model.sowing(X), nnx.Intermediate)(model)
+        assert_close(captured["hidden"][0], X @ int8(model.kernels[0][...]))
+
     def test_it_pickles(self):
         model = quantize_model(Raw(), "w4")
         np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(X), model(X))

@@ -39,7 +39,13 @@ class PackedArrayTest(parameterized.TestCase):
         np.testing.assert_array_equal(ours.dequantize(), view(packed.dequantize()))
 
     @parameterized.parameters(
-        (jnp.exp,), (lambda x: x[..., :3],), (lambda x: x.sum(1),), (lambda x: x.at[..., 0].set(1),)
+        (lambda x: jnp.where(x > 0, x, x / 3),),
+        (lambda x: lax.fori_loop(0, 2, lambda _, x: jnp.sin(x), x),),
+        (lambda x: lax.cond(x.max() > 0, jnp.sin, lambda x: x, x),),
+        (jnp.exp,),
+        (lambda x: x[..., :3],),
+        (lambda x: x.sum(1),),
+        (lambda x: x.at[..., 0].set(1),),
     )
     def test_any_other_op_sees_its_values(self, function):
         packed = qscale.quantize(CACHE, "int4")
@@ -57,8 +63,9 @@ class PackedArrayTest(parameterized.TestCase):
         ("grown", lambda c, new: jnp.concatenate([c, new], 1)),
         (
             "branch",
-            lambda c, new: lax.cond(new.max() > 0, lambda: c.at[:, :1].set(new), lambda: 0 * c),
+            lambda c, new: lax.cond(new.max() > 0, lambda: c.at[:, :1].set(new), lambda: c),
         ),
+        ("masked", lambda c, new: jnp.where(jnp.arange(5)[:, None, None] == 2, new, c)),
         (
             "masked_in_a_loop",
             lambda c, new: lax.fori_loop(
@@ -71,6 +78,11 @@ class PackedArrayTest(parameterized.TestCase):
         ours = on_codes(write)(packed, NEW)
         self.assertEqual(ours.format, packed.format)
         assert_close(ours.dequantize(), int8(write(packed.dequantize(), NEW), -1), 1e-6)
+
+    def test_a_write_has_no_gradient_and_says_so(self):
+        write = on_codes(lambda c, new: c.at[:, :1].set(new).sum())
+        with self.assertRaisesRegex(TypeError, "No gradient passes"):
+            jax.grad(write, 1)(qscale.quantize(CACHE, "int8"), NEW)
 
     def test_a_write_needs_a_scale_for_each_row(self):
         packed = qscale.quantize(CACHE, Quantizer("int8", granularity="tensor"))
@@ -141,6 +153,15 @@ class AttentionTest(parameterized.TestCase):
         )
         self.assertFalse(np.array_equal(ours["v"], expected["v"]))
         jax.tree.map(lambda a, b: assert_close(a, b, 0.05), ours, expected)
+
+    def test_scores_that_are_a_sum_of_products(self):
+        def function(p, x):
+            q, k, v = (x @ p[name] for name in "qkv")
+            return jax.nn.softmax(q @ k.T + q @ x.T + q @ p["relative"]) @ v
+
+        params, x = PARAMS | {"relative": normal(16, 6)}, normal(6, 16)
+        quantized = quantize_fn(function, "w8", attention="int8")
+        self.assertEmpty(qscale.summary(quantized, params, x).float_products)
 
     def test_a_routers_softmax_is_no_attention(self):
         mix = lambda p, x: jax.nn.softmax(x @ p["q"]) @ jnp.tanh(x.T @ x)

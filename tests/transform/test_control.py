@@ -92,6 +92,12 @@ class CallsTest(parameterized.TestCase):
         for each in (params, packed):
             assert_close(function(each, X, quant_key=KEY), CALLS[name](layer)(W, X), 0.2)
 
+    def test_a_scan_of_symbolic_length_exports(self):
+        steps = lambda w, xs: lax.scan(lambda h, x: (layer(w, h + x), None), xs[0], xs)[0]
+        shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("time, 8"), jnp.float32)
+        exported = jax.export.export(jax.jit(quantize_fn(steps, "w8")))(W, shape)
+        assert_close(exported.call(W, X), steps(int8(W), X))
+
     def test_a_row_that_devices_split_keeps_one_scale(self):
         summed = lambda w, x: lax.psum(x @ w, "devices")
         function = quantize_fn(sharded(summed, (P("devices"), P(None, "devices"), P())), "w8")

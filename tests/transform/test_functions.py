@@ -107,6 +107,30 @@ class RulesTest(parameterized.TestCase):
         with self.assertWarnsRegex(UserWarning, "/w stays in float.*computed"):
             self.assertIs(qscale.pack(function, params, X)["w"], W)
 
+    def test_adapters_may_come_as_data(self):
+        function = quantize_fn(lambda w, a, b, x: x @ (w + a @ b), "w8")
+        a, b = normal(8, 2), normal(2, 6)
+        assert_close(function(W, a, b, X), X @ int8(W + a @ b))
+
+    def test_a_gain_is_no_kernel_at_a_batch_of_one(self):
+        def function(p, x):
+            q = (x @ p["w"]).reshape(-1, 2, 3) * p["gain"]
+            return jnp.einsum("bhd,bgd->bhg", jnp.sin(q), q + p["gain"])
+
+        params = {"w": W, "gain": normal(2, 3)}
+        ours = quantize_fn(function, {"weight": "binary"})(params, X[:1])
+        assert_close(ours, function(params | {"w": np.sign(W)}, X[:1]))
+
+    def test_an_input_may_be_integers(self):
+        pixels = np.uint8(np.abs(X) * 50)
+        assert_close(quantize_fn(linear, "w8")({"w": W}, pixels), pixels @ int8(W))
+
+    def test_an_override_leaves_a_kernels_other_reads_in_float(self):
+        decayed = lambda p, x: (x @ p["w"], 0.9 * p["w"])
+        y, updated = quantize_fn(decayed, None, overrides={"w": "w8"})({"w": W}, X)
+        assert_close(y, X @ int8(W))
+        assert_close(updated, 0.9 * W, 1e-6)
+
     def test_the_largest_parameters_override_governs(self):
         params, scaled = {"w": W, "gain": normal(1, 6)}, lambda p, x: x @ (p["gain"] * p["w"])
         ours = quantize_fn(scaled, "w4", overrides={"w": "w8"})(params, X)
@@ -214,6 +238,15 @@ class InterfaceTest(parameterized.TestCase):
         self.assertLen(calls, 1)
         again = pickle.loads(pickle.dumps(quantize_fn(linear, "w8")))
         assert_close(again({"w": W}, X), X @ int8(W))
+
+    def test_an_object_that_can_change_is_no_key_of_the_cache(self):
+        class Options:
+            gain = 1
+
+        options, function = Options(), quantize_fn(lambda w, x, o: o.gain * x @ w, "w8")
+        for gain in (1, 2):
+            options.gain = gain
+            assert_close(function(W, X, options), options.gain * X @ int8(W))
 
     def test_nothing_to_quantize_is_an_error(self):
         with self.assertRaisesRegex(ValueError, "nothing.*closes over are data"):

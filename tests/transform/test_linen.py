@@ -9,6 +9,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
@@ -60,6 +61,21 @@ class LayersTest(parameterized.TestCase):
         written = operations(functools.partial(qscale.QuantDense, config="w8a8"), lambda m: m)
         self.assertGreater(len(written), 20)
         self.assertEqual(operations(nn.Dense, lambda m: quantize_model(m, "w8a8")), written)
+
+    def test_a_layer_is_quantized_whatever_its_input_is(self):
+        class Model(nn.Module):
+            layer: Any
+
+            @nn.compact
+            def __call__(self, x):
+                learned = self.param("prototypes", nn.initializers.ones, (4, 8))
+                inputs = learned, jnp.tri(4, 8), jax.nn.one_hot(x.argmax(1), 8)
+                return [x @ self.layer(8, name=f"_{i}")(y).T for i, y in enumerate(inputs)]
+
+        model, written = Model(nn.Dense), Model(functools.partial(qscale.QuantDense, config="w4a4"))
+        variables, model = init(model, X), quantize_model(model, "w4a4")
+        for each in (variables, qscale.pack(model, variables, X)):
+            jax.tree.map(assert_close, run(model, each, X), run(written, variables, X))
 
     def test_init_gives_the_float_models_variables(self):
         ours = quantize_model(Net(), "w8a8g8").init(KEY, X)
@@ -155,6 +171,19 @@ class WaysInTest(parameterized.TestCase):
         assert_close(bound(X), expected[0], 1e-3)
         statistics = bound.variables["batch_stats"]["layers_1"]["mean"]
         assert_close(statistics, expected[1]["batch_stats"]["layers_1"]["mean"], 1e-3)
+
+    def test_an_interceptor_sees_a_model_that_has_been_traced(self):
+        def doubling(call, args, keywords, context):
+            result = call(*args, **keywords)
+            return (
+                2 * result
+                if (context.module.name, context.method_name) == ("head", "__call__")
+                else result
+            )
+
+        before = self.model.apply(self.variables, X)
+        with nn.intercept_methods(doubling):
+            assert_close(self.model.apply(self.variables, X), 2 * before)
 
     def test_a_second_call_traces_nothing(self):
         calls = []

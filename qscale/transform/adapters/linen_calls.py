@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from flax import traverse_util
 from flax.core import lift
 from flax.core.scope import in_filter
 
+from qscale import compat
 from qscale.transform.programs import PARAMS, Claims, Program, Variables
 from qscale.transform.rewriting import Invocation, call_quantized, new_cache
 from qscale.transform.rules import Rules
@@ -63,10 +63,10 @@ def _with_scales(changed: Variables, scales: Variables) -> Variables:
     return scales | {key: x for key, x in changed.items() if key not in branches}
 
 
-def _is_closure(method: Any) -> bool:
-    """A closure is a new function at each call, and may hold tracers, so it is not cached."""
-    code = getattr(inspect.unwrap(method), "__code__", None) if callable(method) else None
-    return code is not None and bool(set(code.co_freevars) - {"__class__"})
+def _can_reuse_trace(module: nn.Module, method: Any) -> bool:
+    """A function from outside the model may hold tracers, or read globals that change."""
+    is_own = not callable(method) or getattr(method, "__name__", "") in dir(type(module))
+    return is_own and not compat.flax_has_interceptors()
 
 
 def apply(module: nn.Module, rules: Rules, given: Any, args: Any, keywords: dict[str, Any]) -> Any:
@@ -77,7 +77,7 @@ def apply(module: nn.Module, rules: Rules, given: Any, args: Any, keywords: dict
         return module.apply(given, *args, **keywords)  # This makes the parameters.
     is_main = not rules.prefix and getattr(method, "__name__", method) in (None, "__call__")
     invocation = Invocation(Apply(module), rules, is_mutable(RUNNING), is_main)
-    rngs, cache = keywords.get("rngs"), None if _is_closure(method) else _cache
+    rngs, cache = keywords.get("rngs"), _cache if _can_reuse_trace(module, method) else None
     key = rngs.get(RUNNING) if isinstance(rngs, Mapping) and rules.is_random else None
     output, changed = call_quantized(invocation, variables, (args, keywords), key, cache)
     if not _gives_variables(keywords):

@@ -16,9 +16,15 @@ from qscale.transform.rules import Rules
 from qscale.transform.stored import RUNNING
 from qscale.transform.trees import Path
 
+_CONTAINERS = nnx.List, nnx.Dict
+
 
 def _owns_matrix(module: Any) -> bool:
-    params = (x for x in vars(module).values() if isinstance(x, nnx.Param))
+    """Whether a module holds a parameter of rank 2 or more, other than in another module."""
+    if isinstance(module, _CONTAINERS):
+        return False
+    is_leaf = lambda x: isinstance(x, nnx.Module | nnx.Variable) and not isinstance(x, _CONTAINERS)
+    params = (x for x in jax.tree.leaves(vars(module), is_leaf) if isinstance(x, nnx.Param))
     return any(getattr(value_of(param), "ndim", 0) > 1 for param in params)
 
 
@@ -139,7 +145,7 @@ def quantize_nnx(model: Any, rules: Rules, rngs: Any) -> Any:
     is_evaluating = _is_evaluating(modules.values())
     holders = {path[:n] for paths in names for path in paths for n in range(len(path))} | {()}
     for path, module in modules.items():
-        if path in holders and not isinstance(module, nnx.List | nnx.Dict):
+        if path in holders and not isinstance(module, _CONTAINERS):
             object.__setattr__(module, "__class__", _quantized_class(base_class(module)))
             module.quant_rules = rules.below(path)
             # BatchNorm's name, which `model.eval()` and `model.train()` set.

@@ -1,6 +1,7 @@
 """A method of an NNX model as a program. Import it only once a model is known to be NNX's."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,9 +9,11 @@ import jax
 from flax import nnx
 from jax import Array
 
+from qscale.ops.notes import Claim
 from qscale.transform.adapters.nnx_state import (
     STREAM,
     VARIABLE_TYPES,
+    claim_of_owner,
     draw_key,
     node_at,
     scale_key,
@@ -45,7 +48,7 @@ def _shell(variable: Any) -> Any:
 
 
 def _by_key(state: Any) -> dict[Key, Any]:
-    return {_key(path, variable): variable for path, variable in nnx.to_flat_state(state)}
+    return {_key(path, variable): variable for path, variable in state}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,17 +85,19 @@ class Method(Program):
         cls, function: Callable[..., Any], nodes: tuple[Any, ...], is_plain: bool
     ) -> tuple["Method", Variables]:
         """The program for a model and other nodes, and the values of their variables."""
-        graph, state = nnx.split(nodes)
+        graph, state = nnx.flatten(nodes)
         found = _by_key(state)
         shells = tuple((key, _shell(variable)) for key, variable in found.items())
         adapters = frozenset(k[1:] for k, v in found.items() if isinstance(v, nnx.LoRAParam))
         values = {key: value_of(variable) for key, variable in found.items()}
         return cls(function, graph, shells, adapters, is_plain), values
 
+    def _unflatten(self, variables: Variables) -> Any:
+        return nnx.unflatten(self.graph, [x.unflatten([variables.get(k)]) for k, x in self.shells])
+
     def _merge(self, variables: Variables) -> tuple[Any, ...]:
         """New nodes with these variables. Those that are missing are stored scales."""
-        flat = ((_path(key), shell.unflatten([variables.get(key)])) for key, shell in self.shells)
-        nodes = nnx.merge(self.graph, nnx.from_flat_state(flat))
+        nodes = self._unflatten(variables)
         for key, _ in self.shells:
             if key not in variables:
                 delattr(node_at(nodes[0], key[1:-1]), key[-1])  # type: ignore[arg-type]
@@ -105,17 +110,25 @@ class Method(Program):
         nodes = self._merge(variables)
         restored = lambda x: nodes[x.number] if isinstance(x, _Node) else x
         args, keywords = jax.tree.map(restored, inputs)
-        before = nnx.graphdef(nodes)
+        before, _ = nnx.flatten(nodes)
         output = self.function(nodes[0], *args, **keywords)
-        graph, state = nnx.split(nodes)
+        graph, state = nnx.flatten(nodes)
         changed = {key: value_of(x) for key, x in _by_key(state).items() if key in variables}
-        return (output, None if graph == before else (graph, state)), changed
+        return (output, None if graph == before else (graph, state.leaves)), changed
 
     def scale_key(self, path: Path, collection: str, role: str, entry: str) -> Key:
         return scale_key(path, collection, role, entry)
 
-    def is_adapter(self, path: Path) -> bool:
-        return path in self.adapters
+    @functools.cached_property
+    def _model(self) -> Any:
+        """The model's modules, with no values."""
+        return self._unflatten({})[0]
+
+    def claim(self, rules: Rules, path: Path) -> Claim:
+        # A module that was put in after `quantize_model` keeps its own rules, or its floats.
+        is_models = self.is_plain and not rules.is_layer
+        claim = claim_of_owner(self._model, path) if is_models else rules.claim(path)
+        return dataclasses.replace(claim, path=path, adapter=path in self.adapters)
 
 
 def base_class(module: Any) -> type:
@@ -172,7 +185,7 @@ def call_method(
         return _Node(len(nodes) - 1)
 
     inputs = jax.tree.map(numbered, (args, dict(keywords)), is_leaf=_is_node)
-    key = draw_key(model, rules) if key is None and rules.is_random else key
+    key = draw_key(model, rules) if key is None else key
     program, variables = Method.split(method, tuple(nodes), is_plain=True)
     owners = {key: node_at(model, key[1:-1]) for key in variables if key[0] == RUNNING}
     frozen = {key for key, owner in owners.items() if getattr(owner, "use_running_average", False)}
@@ -187,5 +200,5 @@ def call_method(
         if value is not variables[name] and name not in frozen:
             set_value(tuple(nodes), _path(name), value)
     if restructured:
-        _adopt(tuple(nodes), nnx.merge(*restructured))
+        _adopt(tuple(nodes), nnx.unflatten(*restructured))
     return output

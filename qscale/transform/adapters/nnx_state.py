@@ -12,6 +12,7 @@ from jax import Array
 from qscale.numerics.qarray import QArray
 from qscale.numerics.random import text_salt
 from qscale.ops.config import FORWARD_ROLES, Role
+from qscale.ops.notes import Claim
 from qscale.transform import stored
 from qscale.transform.programs import PARAMS, Key
 from qscale.transform.rules import Rules
@@ -90,13 +91,31 @@ def variables(tree: Any) -> dict[Path, Any]:
     return {path: value_of(variable) for path, variable in nnx.to_flat_state(state)}
 
 
+def _owner(model: Any, path: Path) -> tuple[dict[str, Any], Path]:
+    """The attributes of the innermost module around a variable, and the variable's path in it."""
+    for depth in reversed(range(len(path))):
+        node = node_at(model, path[:depth])
+        if isinstance(node, nnx.Module) and not isinstance(node, nnx.List | nnx.Dict):
+            return vars(node), path[depth:]
+    return {}, path
+
+
+def _claims(model: Any, path: Path) -> list[Claim]:
+    """The claims that its module makes on a parameter: as part of a model, and as a layer."""
+    attributes, own_path = _owner(model, path)
+    rules = filter(None, (attributes.get("quant_rules"), attributes.get("layer_rules")))
+    return [own.claim(own_path) for own in rules]
+
+
+def claim_of_owner(model: Any, path: Path) -> Claim:
+    """The claim that governs a parameter."""
+    return next(iter(_claims(model, path)), Claim())
+
+
 def _configs(model: Any) -> Iterator[tuple[Path, Any]]:
-    """Each parameter's path, with each config that the modules above it give it."""
+    """Each parameter's path, with each config that may apply to it."""
     for path, _ in nnx.to_flat_state(nnx.state(model, nnx.Param)):
-        for depth in range(len(path)):
-            own = getattr(node_at(model, path[:depth]), "__dict__", {})
-            for rules in filter(None, (own.get("quant_rules"), own.get("layer_rules"))):
-                yield path, rules.claim(path[depth:]).config
+        yield from ((path, claim.config) for claim in _claims(model, path))
 
 
 def weight_roles(model: Any) -> dict[Path, tuple[Role, ...]]:

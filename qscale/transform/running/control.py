@@ -8,7 +8,6 @@ from typing import Any
 import jax
 from jax import lax
 
-from qscale.numerics.qarray import QArray
 from qscale.numerics.quantizer import Quantizer
 from qscale.ops import checkpoint
 from qscale.ops.notes import Kept, note_p
@@ -18,6 +17,7 @@ from qscale.transform.running import derivatives, loops, shards
 from qscale.transform.running.entries import Entry, Results
 from qscale.transform.running.tracked import Tracked, bare, stored_as, track, tracked_if_packed
 from qscale.transform.tallies import Tallies
+from qscale.transform.trees import is_packed
 
 
 def _constrained(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
@@ -68,14 +68,14 @@ def _cond(entry: Entry) -> Results:
         results, found = entry.run(number, operands)
         return list(map(bare, results)), found
 
-    # All branches must give the same structure, so any that is packed or tallied in one is in all.
+    # All branches must give the same structure. A result is packed only if it is in all of them.
     forms: list[Any] = [None] * len(entry.equation.outvars)
     nothing: Tallies = {}
     if entry.context.observer.is_active or any(track(x).is_packed for x in operands):
-        for number in numbers:
-            results, found = jax.eval_shape(functools.partial(as_it_comes, number))
-            forms = [form if isinstance(form, QArray) else x for form, x in zip(forms, results)]
-            nothing |= found
+        shapes = [jax.eval_shape(functools.partial(as_it_comes, number)) for number in numbers]
+        by_result = zip(*(results for results, _ in shapes))
+        forms = [each[0] if all(map(is_packed, each)) else None for each in by_result]
+        nothing = {part: branch for _, found in shapes for part, branch in found.items()}
 
     def branch(number: int) -> Callable[[], Results]:
         def run() -> Results:

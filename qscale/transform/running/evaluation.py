@@ -142,7 +142,7 @@ def _other(equation: Equation, task: Task, operands: list[Any], context: Context
             return control.enter(_entry(equation, call, task, operands, context))
     elif name in views.VIEWS:
         return viewing.results(equation, operands), {}
-    elif written := writes.write(equation, operands):
+    elif written := writes.write(equation, operands, task.one(actions.Choose)):
         return [written], {}
     return equations.rebind(equation, list(map(floats, operands))), {}
 

@@ -1,6 +1,7 @@
 """Runs a scan or a while loop again, around its rewritten step."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,16 +13,11 @@ from qscale.transform import equations, tallies
 from qscale.transform.equations import LoopParts
 from qscale.transform.running.entries import Entry, Results
 from qscale.transform.running.sites import Context
-from qscale.transform.running.tracked import Tracked, bare, stored_as, tracked_if_packed
+from qscale.transform.running.tracked import Tracked, bare, floats, stored_as, tracked_if_packed
 from qscale.transform.tallies import Tallies
 
 Carries = dict[int, Any]
-"""The carries that steps change, by their operands' positions. A packed one stays packed."""
-
-
-def _first_carries(entry: Entry, parts: LoopParts) -> Carries:
-    changing = (i for result, i in enumerate(parts.carries) if result not in entry.handed_on)
-    return {i: bare(entry.operands[i]) for i in changing}
+"""The carries that steps change, by their operands' positions."""
 
 
 def _step(
@@ -30,8 +26,24 @@ def _step(
     """One step on the `given` carries and slices: the next carries, other results and tallies."""
     inputs = [given.get(i, entry.operands[i]) for i in itertools.chain(*parts)]
     results, found = entry.run(0, inputs, context)
-    carries = {i: stored_as(x, given[i]) for i, x in zip(parts.carries, results) if i in given}
+    carries = {i: bare(x) for i, x in zip(parts.carries, results) if i in given}
     return carries, list(map(bare, results[len(parts.carries) :])), found
+
+
+def _first_carries(entry: Entry, parts: LoopParts, step: Callable[[Carries], Carries]) -> Carries:
+    """A packed operand stays packed only if a step leaves it so, as it does a cache."""
+    changing = (i for result, i in enumerate(parts.carries) if result not in entry.handed_on)
+    carries = {i: bare(entry.operands[i]) for i in changing}
+    while packed := [i for i, x in carries.items() if isinstance(x, QArray)]:
+        after = jax.eval_shape(step, carries)
+        if not (computed := [i for i in packed if not isinstance(after[i], QArray)]):
+            break
+        carries |= {i: floats(carries[i]) for i in computed}
+    return carries
+
+
+def _like(new: Carries, old: Carries) -> Carries:
+    return {i: stored_as(x, old[i]) for i, x in new.items()}
 
 
 def scan(entry: Entry) -> Results:
@@ -44,15 +56,23 @@ def scan(entry: Entry) -> Results:
             sliced[position], members[position] = operand.members(0)
     counts = None if context.salt is None else jnp.arange(params["length"], dtype=jnp.uint32)
 
-    def step(carries: Carries, scanned: Any) -> Any:
+    def take_step(carries: Carries, scanned: Any) -> tuple[Carries, list[Any], Tallies]:
         count, slices = scanned
         slices = slices | {i: member(slices[i]) for i, member in members.items()}
-        carries, others, found = _step(entry, parts, carries | slices, context.salted(count))
-        return carries, (others, found)
+        return _step(entry, parts, carries | slices, context.salted(count))
 
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    first = _first_carries(entry, parts)
-    carries, (stacked, found) = lax.scan(step, first, (counts, sliced), **options)
+    def step(carries: Carries, scanned: Any) -> Any:
+        new, others, found = take_step(carries, scanned)
+        return _like(new, carries), (others, found)
+
+    def any_step(carries: Carries) -> Carries:
+        slices = jax.tree.map(lambda x: jnp.take(x, 0, axis=0), (counts, sliced))
+        return take_step(carries, slices)[0]
+
+    options = {name: params[name] for name in ("reverse", "unroll")}
+    length = None if sliced else params["length"]  # `lax.scan` refuses a symbolic one.
+    first = _first_carries(entry, parts, any_step)
+    carries, (stacked, found) = lax.scan(step, first, (counts, sliced), length, **options)
     stacked = [x.unstacked() if isinstance(x, QArray) else x for x in stacked]
     return [*map(carries.get, parts.carries), *stacked], tallies.pool_stack(found)
 
@@ -70,7 +90,8 @@ def _unless_done(goes_on: Array, new: Carries, old: Carries) -> Carries:
 def while_loop(entry: Entry) -> Results:
     """`lax.while_loop`. Its tallies are one more carry."""
     context, parts = entry.context, equations.loop_parts(entry.equation, entry.call)
-    first, found = _first_carries(entry, parts), {}
+    first = _first_carries(entry, parts, lambda carries: _step(entry, parts, carries, context)[0])
+    found: Tallies = {}
     if context.observer.is_active:
         found = tallies.blank(jax.eval_shape(lambda: _step(entry, parts, first, context)[2]))
 
@@ -82,7 +103,7 @@ def while_loop(entry: Entry) -> Results:
     def step(state: Any) -> Any:
         count, old, found = state
         new, _, own = _step(entry, parts, old, context.salted(count))
-        carries = _unless_done(condition(count, old), new, old)
+        carries = _unless_done(condition(count, old), _like(new, old), old)
         return None if count is None else count + 1, carries, tallies.pool([found, own])
 
     count = None if context.salt is None else jnp.int32(0)

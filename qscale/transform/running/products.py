@@ -149,7 +149,8 @@ def multiply(
         if equation.primitive.name == equations.CONVOLUTION:
             return _convolution(run, equation, action, x, kernel)
         numbers = equation.params["ragged_dot_dimension_numbers"]
-        return run(ragged.describe(numbers, **_jax_options(equation)), x, kernel)
+        op = ragged.describe(numbers, **_jax_options(equation))
+        return run(op, ragged.without_spare_rows(op, x, kernel.value.shape, operands[2]), kernel)
 
 
 def _weights_position(pair: Sequence[Any], contracted: Sequence[Axes]) -> int | None:

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from qscale.numerics.groups import Axes
 from qscale.numerics.qarray import QArray
 from qscale.numerics.scales import State
+from qscale.numerics.tangents import first_order_only
 from qscale.ops.quantize import quantize_like
 from qscale.transform import views
 from qscale.transform.views import View
@@ -144,13 +146,22 @@ def floats(x: Any) -> Any:
     return value.dequantize() if isinstance(value, QArray) else value
 
 
+def written_as(x: Array, like: QArray, axes: Axes) -> QArray:
+    """New rows for `like`. Their gradient would be lost in silence, so taking it is an error."""
+    refusal = (
+        "No gradient passes through what a model writes into a QArray, such as a KV cache. Train "
+        "with a float cache, and attention= to quantize its products."
+    )
+    return first_order_only(refusal, quantize_like(x, like, axes), x)
+
+
 def stored_as(x: Any, like: Any) -> Any:
     """`x` in the form of `like`, which for a `QArray` may mean quantizing it."""
     value = bare(x)
     if not isinstance(like, QArray):
         return floats(value)
     if not isinstance(value, QArray) or not is_alike(value, like):
-        value = quantize_like(floats(value), like, like.row_axes)
+        value = written_as(floats(value), like, like.row_axes)
     return value.stacked(len(like.stack_shape)).astype(like.dtype)
 
 

@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from qscale.numerics.groups import Axes
 from qscale.numerics.qarray import QArray
-from qscale.ops.quantize import quantize_like
+from qscale.transform.actions import Choose
 from qscale.transform.equations import Equation, operand_type, result_type
-from qscale.transform.running.tracked import Tracked, bare, floats, is_alike
+from qscale.transform.running.tracked import Tracked, bare, floats, is_alike, written_as
 
 
 def _has_scales_by_row(packed: QArray) -> bool:
@@ -23,7 +23,7 @@ def _rows(new: Any, packed: QArray, axes: Axes) -> dict[str, Array]:
     fits = isinstance(value, QArray) and value.row_axes == axes and is_alike(value, packed)
     if fits and _has_scales_by_row(packed):
         return value.rows()
-    return quantize_like(floats(new), packed, axes).rows()
+    return written_as(floats(new), packed, axes).rows()
 
 
 def _written(
@@ -82,11 +82,29 @@ _WRITES: dict[str, Callable[..., QArray | None]] = {
 }
 
 
-def write(equation: Equation, operands: Sequence[Any]) -> Tracked | None:
-    """The packed result of an equation that writes whole rows into a packed first operand."""
-    target, rule = operands[0], _WRITES.get(equation.primitive.name)
-    is_cache = isinstance(target, Tracked) and target.is_packed and not target.is_parameter
-    if rule is None or not is_cache:
+def _is_cache(x: Any) -> bool:
+    return isinstance(x, Tracked) and x.is_packed and not x.is_parameter
+
+
+def _selected(varying: Axes, which: Array, *cases: Any) -> QArray | None:
+    """A choice of whole rows, where `which` changes only along the axes `varying`."""
+    packed = next(bare(case) for case in cases if _is_cache(case))
+    axes = packed.row_axes
+    if set(varying) & set(axes) or not _has_scales_by_row(packed):
         return None
-    result = rule(equation, target.value, *operands[1:])
+    first = tuple(slice(1) if axis in axes else slice(None) for axis in range(packed.ndim))
+    by_row = jnp.broadcast_to(which, packed.shape)[first][..., None]
+    parts = [_rows(case, packed, axes) for case in cases]
+    choose = lambda each: lax.select_n(jnp.broadcast_to(by_row, each[0].shape), *each)
+    rows = {name: choose([part[name] for part in parts]) for name in parts[0]}
+    return packed.with_rows(rows, packed.shape, axes)
+
+
+def write(equation: Equation, operands: Sequence[Any], choice: Choose | None) -> Tracked | None:
+    """The packed result of an equation that writes whole rows into a packed array, if it does."""
+    rule, result = _WRITES.get(equation.primitive.name), None
+    if choice and any(map(_is_cache, operands)):
+        result = _selected(choice.varying, *operands)
+    elif rule and _is_cache(operands[0]):
+        result = rule(equation, bare(operands[0]), *operands[1:])
     return None if result is None else Tracked(result)

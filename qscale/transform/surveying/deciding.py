@@ -17,6 +17,14 @@ from qscale.transform.surveying.uses import Span, Use
 from qscale.transform.trees import joined
 
 
+def _is_a_layers(product: Product) -> bool:
+    """Whether a product is a stock layer's, as its kernel's name says. Those are not exempt."""
+    if product.weight is None or not product.kernel.is_view:
+        return False
+    path = uses.claims(product.kernel.way())[0].path or ()
+    return path[-1:] in (("kernel",), ("readout",))
+
+
 def _has_weight(product: Product) -> bool:
     """Whether a product's operand from parameters is a kernel, and no activation of its own."""
     if product.weight is None:
@@ -28,7 +36,10 @@ def _has_weight(product: Product) -> bool:
         has_experts = equation.params["ragged_dot_dimension_numbers"].rhs_group_dimensions
         return product.weight == 1 and bool(has_experts)
     has_data = any(x.level >= Level.CLOSED_OVER for x in product.operands)
-    return product.kernel.has_axes or (has_data and not product.is_attention)
+    comes_from_layers = any(map(_is_a_layers, product.operands[product.weight].builders))
+    return product.kernel.has_axes or (
+        has_data and not product.is_attention and not comes_from_layers
+    )
 
 
 def _is_vector(way: list[Step]) -> bool:
@@ -41,7 +52,7 @@ def _is_exempt(product: Product) -> bool:
     """Whether a product is quantized only by an override that names its parameter."""
     way, act = product.kernel.way(), product.act
     is_adapter = any(claim.adapter for claim in uses.claims(way))
-    is_constant = act.level is Level.CONSTANT and act.step is None
+    is_constant = act.level is Level.CONSTANT and act.step is None and not _is_a_layers(product)
     contracts = equations.contracted_axes(product.spot.equation, product.kernel_spot.position)
     return product.builds_kernel or is_adapter or is_constant or not contracts or _is_vector(way)
 
@@ -144,7 +155,8 @@ class Decisions:
     def _classify(self, products: list[Product], lookups: list[Lookup]) -> None:
         """Finds the tables, the products that build kernels, and then the kernels."""
         self._tables |= {lookup.step.root for lookup in lookups}
-        self._tables |= {x.kernel.root for x in products if x.act.fact is Fact.ONE_HOT}
+        one_hot = (x for x in products if x.act.fact is Fact.ONE_HOT and not _is_a_layers(x))
+        self._tables |= {product.kernel.root for product in one_hot}
         for product in products:
             if product.act.level >= Level.CLOSED_OVER:
                 for builder in product.operands[product.kernel_spot.position].builders:
@@ -188,7 +200,13 @@ class Decisions:
         if read.is_hidden and root not in self._tables:
             _refuse_opaque(read, way)
         claim = uses.governing(way, Reach.TABLES if root in self._tables else Reach.ALL)
-        if uses.config_of(claim).weight is not None and not uses.is_direct(claim):
+        # A kernel's floats are left to weight decay and the like. Other parameters have no product.
+        has_no_other_use = root in self._tables or root not in self._kernels
+        if (
+            has_no_other_use
+            and uses.config_of(claim).weight is not None
+            and not uses.is_direct(claim)
+        ):
             use = self._use("read", read.spot, way, Span(None), claim)
             last_axis = tuple(range(root.aval.ndim))[-1:]
             use.spans = _spans_from_parameter(use, self._rows.get(root) or last_axis)

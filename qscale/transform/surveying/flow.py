@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from qscale.ops.notes import Claim, note_p
+from qscale.numerics.groups import Axes
+from qscale.ops.notes import Claim, Packed, note_p
 from qscale.transform import equations, views
-from qscale.transform.actions import Noted
+from qscale.transform.actions import Choose, Noted
 from qscale.transform.equations import Equation, result_type
 from qscale.transform.surveying.origins import (
-    CONSTANT,
     Fact,
     Level,
     Lookup,
@@ -26,7 +26,8 @@ from qscale.transform.surveying.origins import (
 
 _KEEP_FACTS = views.VIEWS - {"reduce_sum"}
 _KEEP_RESULT = views.VIEWS | {"pad"}
-_SCALINGS = "mul", "div", "select_n"
+_ADJUSTMENTS = "mul", "div", "add", "sub", "select_n"
+_NAMES_OF_KERNELS = "kernel", "weight", "w"
 _READS_OF_MUTABLE_ARRAYS = "get", "swap"
 
 
@@ -42,17 +43,23 @@ def note_read(spot: Spot, origin: Origin, **details: Any) -> None:
         spot.frame.findings.append(Read(spot, origin.step, **details))
 
 
-def latest_of(operands: Sequence[Origin]) -> Origin:
-    """The operand that a result's latest product comes from. Attention's outranks later ones."""
-
-    def rank(x: Origin) -> tuple[bool, int]:
-        return x.fact is Fact.EXPONENTIAL, x.latest.order if x.latest else -1
-
-    return max(operands, key=rank, default=CONSTANT)
+def merged(operands: Sequence[Origin]) -> Origin:
+    """The origin of a value that depends on all of these, and is no parameter's."""
+    if len(operands) == 1:
+        return operands[0]._replace(step=None, fact=None, padding=None)
+    products = (x.latest for x in operands if x.latest)
+    return Origin(
+        max((x.level for x in operands), default=Level.CONSTANT),
+        latest=max(products, key=lambda product: product.order, default=None),
+        is_activation=any(x.is_activation for x in operands),
+        may_be_packed=any(x.may_be_packed for x in operands),
+        scores=frozenset().union(*(x.scores for x in operands)),
+        exponentials=frozenset().union(*(x.exponentials for x in operands)),
+    )
 
 
 def computed(spot: Spot, operands: Sequence[Origin], result: int, has_axes: bool = True) -> Origin:
-    """The origin of a value that is computed with no data, or by scaling a kernel with some."""
+    """The origin of a value that is computed with no data, or by adjusting a kernel with some."""
     level, aval = max(x.level for x in operands), result_type(spot.equation, result)
     builders = frozenset().union(*(x.builders for x in operands))
     sources = [(position, x.step) for position, x in enumerate(operands) if x.step]
@@ -61,7 +68,8 @@ def computed(spot: Spot, operands: Sequence[Origin], result: int, has_axes: bool
     position, before = max(sources, key=lambda source: (source[1].root.size, source[1].size))
     view = views.same(aval.shape) if has_axes and aval.shape == before.aval.shape else None
     step = Step(before, spot.at(position), aval, view, computes=True, result=result)
-    return Origin(level, step, builders=builders)
+    is_activation = any(x.is_activation for x in operands)
+    return Origin(level, step, builders=builders, is_activation=is_activation)
 
 
 def through_note(spot: Spot, origin: Origin) -> Origin:
@@ -69,36 +77,52 @@ def through_note(spot: Spot, origin: Origin) -> Origin:
     spot.add(Noted())
     note = spot.equation.params["note"]
     if not isinstance(note, Claim):
-        return origin
+        return origin._replace(may_be_packed=True) if isinstance(note, Packed) else origin
     step = Step(origin.step, spot, spot.aval, views.same(spot.aval.shape), claim=note)
     spot.frame.findings.append(step)
-    return origin._replace(step=step, fact=None, padding=None)
+    return origin._replace(step=step, fact=None, may_be_packed=False, padding=None)
+
+
+def _likeness(origin: Origin, step: Step) -> tuple[bool, ...]:
+    """How much an operand from parameters looks like a kernel, by the strongest sign first."""
+    claims = [s.claim for s in step.way() if s.claim]
+    is_direct = any(claim.direct for claim in claims)
+    has_name = step.has_axes and (claims[0].path or ("",))[-1] in _NAMES_OF_KERNELS
+    return is_direct, step.root.aval.ndim > 1, origin.level < Level.INPUT, step.is_view, has_name
 
 
 def _weight_position(spot: Spot, operands: Sequence[Origin]) -> int | None:
-    """The position of a product's likelier kernel, if an operand comes from parameters."""
-    if not all(jax.dtypes.issubdtype(spot.at(i).aval.dtype, np.floating) for i in (0, 1)):
+    """The position of a product's likelier kernel, if it has one. A tie goes to the right."""
+    dtypes = [spot.at(position).aval.dtype for position in (0, 1)]
+    if any(jax.dtypes.issubdtype(dtype, np.complexfloating) for dtype in dtypes):
         return None
-    ranks = {}
-    for position, step in enumerate(x.step for x in operands):
-        if step is not None:
-            is_direct = any(s.claim and s.claim.direct for s in step.way())
-            ranks[position] = is_direct, step.root.aval.ndim > 1, step.is_view, position == 1
+    ranks = {
+        position: (_likeness(x, x.step), position)
+        for position, x in enumerate(operands)
+        if x.step and jax.dtypes.issubdtype(dtypes[position], np.floating)
+    }
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
 def through_product(spot: Spot, operands: list[Origin], order: int) -> Origin:
-    """Notes a product, and pairs it with an earlier one if the two are attention's."""
+    """Notes a product, and pairs it with earlier ones if they are attention's."""
     product = Product(spot, operands, order, _weight_position(spot, operands))
     spot.frame.findings.append(product)
     if all(x.level < Level.CLOSED_OVER for x in operands):
         result = computed(spot, operands, 0, has_axes=False)
         builders = result.builders | {product}
         return result._replace(latest=product, fact=Fact.RESULT, builders=builders)
-    for position, x in enumerate(operands):
-        if x.fact is Fact.EXPONENTIAL and x.latest and product.may_attend:
-            x.latest.is_scores, product.probabilities = True, position
-    return Origin(max(x.level for x in operands), latest=product, fact=Fact.RESULT)
+    for position, x in enumerate(operands if product.may_attend else ()):
+        for earlier in x.exponentials:
+            earlier.is_scores, product.probabilities = True, position
+    may_be_scores = product.may_attend and product.probabilities is None
+    return Origin(
+        max(x.level for x in operands),
+        latest=product,
+        fact=Fact.RESULT,
+        is_activation=any(x.step or x.is_activation for x in operands),
+        scores=frozenset([product] if may_be_scores else []),
+    )
 
 
 def through_view(spot: Spot, operands: list[Origin], result: int) -> Origin | None:
@@ -119,12 +143,15 @@ def through_view(spot: Spot, operands: list[Origin], result: int) -> Origin | No
     if not whole or not origin.step.has_axes:
         return None
     spot.frame.findings.append(Lookup(spot, origin.step, whole))
-    return Origin(max(indices, origin.level, Level.STATE))
+    return Origin(max(indices, origin.level, Level.STATE), is_activation=True)
 
 
-def _scaled_kernel(equation: Equation, operands: Sequence[Origin]) -> int | None:
-    """The position of a matrix from a parameter that the equation scales element by element."""
-    if equation.primitive.name not in _SCALINGS:
+def _adjusted_kernel(equation: Equation, operands: Sequence[Origin]) -> int | None:
+    """The position of a matrix from a parameter that the equation changes element by element.
+
+    An activation is no such change, although with a batch of one it may have the matrix's shape.
+    """
+    if equation.primitive.name not in _ADJUSTMENTS or any(x.is_activation for x in operands):
         return None
     shape = result_type(equation).shape
     fits = lambda step: step and step.rank > 1 and step.aval.shape == shape
@@ -143,29 +170,26 @@ def _masked(spot: Spot, operands: Sequence[Origin]) -> Origin | None:
     if not fits or mask.step or mask.builders or not (kernel.step and kernel.step.is_view):
         return None
     step = Step(kernel.step, spot, spot.aval, views.same(shape), mask=mask.level)
-    return kernel._replace(step=step)
+    return kernel._replace(step=step, level=max(kernel.level, mask.level))
 
 
 def _from_parameters(spot: Spot, operands: list[Origin]) -> list[Origin] | None:
     """The results of an equation that takes something from parameters, unless they are data."""
     equation, has_data = spot.equation, any(x.is_data for x in operands)
-    scaled = _scaled_kernel(equation, operands)
-    if scaled is not None and (masked := _masked(spot.at(scaled), operands)):
+    adjusted = _adjusted_kernel(equation, operands)
+    if adjusted is not None and (masked := _masked(spot.at(adjusted), operands)):
         return [masked]
     is_hidden = has_data and equations.is_opaque(equation)
     products = (x.latest for x in operands if x.fact is Fact.RESULT)
     added_to = next(products, None) if equation.primitive.name == "add" else None
     for position, x in enumerate(operands):
         note_read(spot.at(position), x, is_hidden=is_hidden, added_to=added_to)
-    if has_data and scaled is None:
+    if has_data and adjusted is None:
         return None
     return [computed(spot, operands, result) for result in range(len(equation.outvars))]
 
 
-def _fact(name: str, operands: Sequence[Origin], latest: Origin) -> Fact | None:
-    may_be_scores = latest.latest is not None and latest.latest.may_attend
-    if latest.fact is Fact.EXPONENTIAL or (name in ("exp", "exp2") and may_be_scores):
-        return Fact.EXPONENTIAL
+def _fact(name: str, operands: Sequence[Origin]) -> Fact | None:
     if name == "eq" and any(x.level is Level.CONSTANT and not x.step for x in operands):
         return Fact.ONE_HOT
     fact = operands[0].fact if operands else None
@@ -195,6 +219,18 @@ def _padding(equation: Equation, operands: Sequence[Origin]) -> Padding | None:
     return tuple(moved.get(axis, (0, 0)) for axis in range(len(view.after)))
 
 
+def _varying_axes(spot: Spot) -> Axes:
+    """The axes along which an operand may change, which are fewer if a broadcast has made it."""
+    variable, earlier = spot.equation.invars[spot.position], spot.frame.body.jaxpr.eqns
+    maker = next(
+        (e for e in reversed(earlier[: spot.equation_index]) if variable in e.outvars), None
+    )
+    if maker is None or maker.primitive.name != "broadcast_in_dim":
+        return tuple(range(spot.aval.ndim))
+    sizes = equations.operand_type(maker).shape
+    return tuple(a for a, size in zip(maker.params["broadcast_dimensions"], sizes) if size != 1)
+
+
 def _takes_key(spot: Spot) -> bool:
     dtype = getattr(spot.aval, "dtype", bool) if spot.equation.invars else bool
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
@@ -215,12 +251,13 @@ def through_other(spot: Spot, operands: list[Origin]) -> list[Origin]:
             return results
     if _takes_key(spot):
         return [Origin(Level.STATE)] * len(equation.outvars)
-    level = max((x.level for x in operands), default=Level.CONSTANT)
-    latest = latest_of(operands)
-    result = Origin(
-        Level.INPUT if name in _READS_OF_MUTABLE_ARRAYS else level,
-        latest=latest.latest,
-        fact=_fact(name, operands, latest),
-        padding=_padding(equation, operands),
+    result = merged(operands)._replace(
+        fact=_fact(name, operands), padding=_padding(equation, operands)
     )
+    if name == "select_n" and result.may_be_packed:
+        spot.add(Choose(_varying_axes(spot)))
+    elif name in ("exp", "exp2"):
+        result = result._replace(exponentials=result.exponentials | result.scores)
+    elif name in _READS_OF_MUTABLE_ARRAYS:
+        result = result._replace(level=Level.INPUT, is_activation=True)
     return [result] * len(equation.outvars)

@@ -34,7 +34,6 @@ class Fact(enum.Enum):
     ZERO = enum.auto()
     ONE_HOT = enum.auto()
     RESULT = enum.auto()  # It is its latest product's result, or a view of it.
-    EXPONENTIAL = enum.auto()  # It has passed through `exp` since its latest product.
 
 
 @dataclasses.dataclass(eq=False)
@@ -156,6 +155,10 @@ class Origin(NamedTuple):
         latest: The last product of data that it depends on.
         fact: What else is known of it.
         builders: The products with no data among their operands that it was computed by.
+        is_activation: Whether it depends on a product of data with a parameter, or on a lookup.
+        scores: The products of two activations that it comes from, with no product since.
+        exponentials: Those of them that have passed through `exp` on the way.
+        may_be_packed: Whether it depends on a `QArray` other than through a product.
         padding: For each axis, how many zeros an earlier equation has put before and after it.
     """
 
@@ -164,6 +167,10 @@ class Origin(NamedTuple):
     latest: "Product | None" = None
     fact: Fact | None = None
     builders: frozenset["Product"] = frozenset()
+    is_activation: bool = False
+    scores: frozenset["Product"] = frozenset()
+    exponentials: frozenset["Product"] = frozenset()
+    may_be_packed: bool = False
     padding: Padding | None = None
 
     @property

@@ -143,7 +143,7 @@ def _changing(spot: Spot, operands: list[Origin]) -> Origin:
     first = operands[spot.position]
     is_counter = first.level is Level.CONSTANT and not spot.aval.shape
     level = Level.STATE if is_counter else max(Level.STATE, *(x.level for x in operands))
-    return Origin(level, latest=first.latest)
+    return flow.merged([first])._replace(level=level, is_activation=not is_counter)
 
 
 def _first_inputs(
@@ -179,9 +179,8 @@ def _left(spot: Spot, operands: list[Origin], inner: Sequence[Origin], result: i
     builders = frozenset().union(*(x.builders for x in inner))
     roots = {x.step.root for x in inner if x.step}
     if not roots or any(x.is_data for x in inner):
-        latest = flow.latest_of(inner)
-        fact = latest.fact if latest.fact in (Fact.EXPONENTIAL, Fact.RESULT) else None
-        return Origin(level, None, latest.latest, fact, builders)
+        fact = Fact.RESULT if all(x.fact is Fact.RESULT for x in inner) else None
+        return flow.merged(inner)._replace(level=level, fact=fact, builders=builders)
     sources = [x if x.step and x.step.root in roots else CONSTANT for x in operands]
     origin = flow.computed(spot, sources or [CONSTANT], result)
     return origin._replace(level=level, builders=builders)
