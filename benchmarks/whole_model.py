@@ -1,7 +1,7 @@
-"""What the whole-model tools cost: step time, trace time, and loading. Also Qwix's perplexity.
+"""What the whole-model tools cost: step, trace, their growth with depth, and loading.
 
 python benchmarks/whole_model.py
-python benchmarks/whole_model.py --parts qwix
+python benchmarks/whole_model.py --parts qwix   # its perplexity
 """
 
 import concurrent.futures
@@ -28,12 +28,17 @@ from qscale.benchmark import compare
 
 FLAGS = flags.FLAGS
 flags.DEFINE_multi_enum(
-    "parts", ["step", "trace", "load"], ["step", "trace", "load", "qwix"], "To run."
+    "parts",
+    ["step", "trace", "tools", "load"],
+    ["step", "trace", "tools", "load", "qwix"],
+    "To run.",
 )
 flags.DEFINE_enum("config", "w8a8", list(qscale.PRESETS), "For the step and the trace.")
 flags.DEFINE_integer("width", 512, "Features of each layer.", 1)
 flags.DEFINE_integer("batch", 2048, "Rows of the input.", 1)
 flags.DEFINE_integer("depth", 100, "Layers of the traced model. The step has 8.", 1)
+flags.DEFINE_integer("blocks", 24, "Blocks of the traced transformer.", 1)
+flags.DEFINE_list("tool_depths", "40,400", "Layers of the models that the tools are given.")
 flags.DEFINE_integer("rounds", 15, "Timings of each contender.", 1)
 flags.DEFINE_list("megabytes", "100,300,1000", "The sizes of the loaded files.")
 
@@ -52,14 +57,60 @@ class MLP(nn.Module):
         return x
 
 
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array, _: None = None) -> tuple[jax.Array, None]:
+        x = x + nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x))
+        return x + nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(256)(nn.LayerNorm()(x)))), None
+
+
+class Transformer(nn.Module):
+    depth: int
+    scanned: bool
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.scanned:
+            axes = dict(variable_axes={"params": 0}, split_rngs={"params": True})
+            return nn.scan(nn.remat(Block), **axes, length=self.depth)()(x, None)[0]
+        for _ in range(self.depth):
+            x = Block()(x)[0]
+        return x
+
+
+def transformers(depth: int, x: jax.Array) -> dict[str, Model]:
+    models, rngs = {}, {"quant": jax.random.key(1)}
+    for name in ("unrolled", "scanned"):
+        plain = Transformer(depth, name == "scanned")
+        variables = jax.eval_shape(plain.init, jax.random.key(0), x)
+        quantized = qscale.quantize_model(plain, FLAGS.config)
+        models[f"{name} transformer float"] = plain.apply, variables
+        models[f"{name} transformer quantized"] = (
+            functools.partial(quantized.apply, rngs=rngs),
+            variables,
+        )
+    return models
+
+
+def functions(depth: int, x: jax.Array) -> dict[str, Model]:
+    def mlp(params: Any, x: jax.Array) -> jax.Array:
+        for w, b in params:
+            x = jax.nn.relu(x @ w + b)
+        return x
+
+    width, key = x.shape[-1], jax.random.key(1)
+    params = [(jax.random.normal(key, (width, width)) / width**0.5, jnp.zeros(width))] * depth
+    quantized = functools.partial(qscale.quantize_fn(mlp, FLAGS.config), quant_key=key)
+    return {"function float": (mlp, params), "function quantized": (quantized, params)}
+
+
 def linen_models(depth: int, x: jax.Array) -> dict[str, Model]:
     plain, rngs = MLP(depth), {"quant": jax.random.key(1)}
     variables = plain.init(jax.random.key(0), x[:1])
     models = {
-        "float": plain,
-        "QuantDense": MLP(depth, functools.partial(qscale.QuantDense, config=FLAGS.config)),
-        "quantize_model": qscale.quantize_model(plain, FLAGS.config),
-        "with an override": qscale.quantize_model(plain, None, overrides={"*": FLAGS.config}),
+        "Linen float": plain,
+        "Linen QuantDense": MLP(depth, functools.partial(qscale.QuantDense, config=FLAGS.config)),
+        "Linen quantized": qscale.quantize_model(plain, FLAGS.config),
     }
     return {n: (functools.partial(m.apply, rngs=rngs), variables) for n, m in models.items()}
 
@@ -80,7 +131,7 @@ def nnx_models(depth: int, x: jax.Array) -> dict[str, Model]:
     pairs = ((nnx.Linear(width, width, rngs=rngs), nnx.relu) for _ in range(depth))
     plain = nnx.Sequential(*(part for pair in pairs for part in pair))
     quantized = qscale.quantize_model(plain, FLAGS.config)
-    return {"NNX float": pure(plain), "NNX quantize_model": pure(quantized)}
+    return {"NNX float": pure(plain), "NNX quantized": pure(quantized)}
 
 
 def gradient(apply: Callable[..., jax.Array]) -> Callable[..., Any]:
@@ -89,24 +140,24 @@ def gradient(apply: Callable[..., jax.Array]) -> Callable[..., Any]:
 
 def show(title: str, contenders: dict[str, Any], rounds: int) -> None:
     timings = compare(contenders, rounds=rounds)
-    table = Table("model", "ms", "of float", "of QuantDense", "spread", title=title)
+    table = Table("model", "ms", "of float", "spread", title=title)
     for name, timing in timings.items():
-        own_float = timings["NNX float" if name.startswith("NNX") else "float"]
-        ratios = (f"{timing.ratio(other):.2f}" for other in (own_float, timings["QuantDense"]))
-        table.add_row(name, f"{timing.median * 1e3:.1f}", *ratios, f"{timing.spread:.0%}")
+        ratio = timing.ratio(timings[f"{name.rsplit(maxsplit=1)[0]} float"])
+        table.add_row(name, f"{timing.median * 1e3:.1f}", f"{ratio:.2f}", f"{timing.spread:.0%}")
     rich.print(table)
 
 
 def step() -> None:
     x = jax.random.normal(jax.random.key(2), (FLAGS.batch, FLAGS.width))
-    models = linen_models(8, x) | nnx_models(8, x)
+    models = linen_models(8, x) | nnx_models(8, x) | functions(8, x)
     contenders = {name: (jax.jit(gradient(f)), (params, x)) for name, (f, params) in models.items()}
     show(f"{FLAGS.config} gradient step, 8 × {FLAGS.width}", contenders, FLAGS.rounds)
 
 
 def trace() -> None:
-    x = jnp.ones((FLAGS.batch, FLAGS.width))
-    models = linen_models(FLAGS.depth, x) | nnx_models(FLAGS.depth, x)
+    x = jnp.ones((2, 16, 64))
+    models = linen_models(FLAGS.depth, x) | nnx_models(FLAGS.depth, x) | functions(FLAGS.depth, x)
+    models |= transformers(FLAGS.blocks, x)
 
     def cold(function: Callable[..., Any], params: Any) -> None:
         jax.clear_caches()
@@ -114,7 +165,7 @@ def trace() -> None:
 
     for name, transform in (("forward", lambda f: f), ("gradient", gradient)):
         contenders = {n: (cold, (transform(f), params)) for n, (f, params) in models.items()}
-        title = f"{FLAGS.config} {name} trace from empty caches, {FLAGS.depth} layers"
+        title = f"{FLAGS.config} {name} trace from empty caches"
         show(title, contenders, min(FLAGS.rounds, 5))
 
 
@@ -122,6 +173,41 @@ def peak_bytes() -> int:
     """The most memory that this process has held. It needs Linux."""
     status = pathlib.Path("/proc/self/status").read_text()
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+
+
+def run_tool(tool: str, depth: int) -> tuple[float, int]:
+    """The seconds that a tool takes for the first time, and the memory that it adds."""
+    x = jax.random.normal(jax.random.key(0), (32, 64))
+    variables = MLP(depth).init(jax.random.key(1), x)
+    act = qscale.Quantizer("int8", scale=qscale.Ema()) if tool == "calibrate" else "int8"
+    model = qscale.quantize_model(MLP(depth), {"weight": "int8", "act": act, "grad": "int8"})
+    calls = {
+        "calibrate": lambda: qscale.calibrate(model, variables, [x, x]),
+        "pack": lambda: qscale.pack(model, variables, x),
+        "summary": lambda: qscale.summary(model, variables, x),
+        "report": lambda: qscale.report(lambda v, x: model.apply(v, x).sum(), variables, x),
+    }
+    before, start = peak_bytes(), time.perf_counter()
+    jax.block_until_ready(calls[tool]())
+    return time.perf_counter() - start, peak_bytes() - before
+
+
+def in_new_processes(function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """`map`, with a new process for each call."""
+    spawn = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        return list(pool.map(function, *arguments))
+
+
+def tools() -> None:
+    depths = list(map(int, FLAGS.tool_depths))
+    table = Table("tool", *(f"{depth} layers" for depth in depths), title="first call")
+    for tool in ("calibrate", "pack", "summary", "report"):
+        costs = in_new_processes(run_tool, [tool] * len(depths), depths)
+        table.add_row(
+            tool, *(f"{seconds:.1f} s, {peak / 2**20:.0f} MiB" for seconds, peak in costs)
+        )
+    rich.print(table)
 
 
 def load_once(path: pathlib.Path) -> tuple[float, int]:
@@ -136,13 +222,11 @@ def load() -> None:
     kernel = qscale.quantize(weights, qscale.preset("w4").weight, axis=0)  # type: ignore[arg-type]
     table = Table("file, MB", "seconds", "s/GB", "peak growth, MB", "of the file")
     table.title = "load of w4 kernels, from the page cache, in a new process"
-    spawn = multiprocessing.get_context("spawn")
     for megabytes in map(float, FLAGS.megabytes):
         with tempfile.TemporaryDirectory() as folder:
             path, count = pathlib.Path(folder, "model"), round(megabytes * 1e6 / kernel.nbytes)
             qscale.save(path, {f"layer_{i}": {"kernel": kernel} for i in range(max(count, 1))})
-            with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-                seconds, peak = np.median(list(pool.map(load_once, [path] * 3)), 0)
+            seconds, peak = np.median(in_new_processes(load_once, [path] * 3), 0)
             size = path.stat().st_size
         cells = size / 1e6, seconds, seconds / size * 1e9, peak / 1e6, peak / size
         table.add_row(*(f"{cell:.4g}" for cell in cells))
@@ -184,7 +268,7 @@ def qwix() -> None:
 def main(argv: list[str]) -> None:
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
     for part in FLAGS.parts:
-        {"step": step, "trace": trace, "load": load, "qwix": qwix}[part]()
+        {"step": step, "trace": trace, "tools": tools, "load": load, "qwix": qwix}[part]()
 
 
 if __name__ == "__main__":

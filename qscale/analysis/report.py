@@ -134,6 +134,8 @@ _tapped.defvjp(
 
 @dataclasses.dataclass(frozen=True)
 class _Recorder(Observer):
+    opens_jits: bool = True
+
     def watch(self, site: Site, output: Array | None, probe: Any) -> tuple[Any, Tallies]:
         site = lax.stop_gradient(site)
         measured = _measure_forward(site, None if output is None else output.shape)

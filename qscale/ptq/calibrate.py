@@ -72,7 +72,7 @@ class _Scales:
 
 
 def _observe(subject: Subject, skeleton: Skeleton, arrays: list[Any]) -> tuple[_Scales, list[Any]]:
-    """Runs one batch. If it has diverged anywhere, all its tallies are blank."""
+    """Runs one batch, and gives its tallies for each scale."""
     values, inputs = skeleton.fill(arrays)
     subject = dataclasses.replace(subject, variables=dict(zip(subject.variables, values)))
     traced, inputs = subject.trace(inputs, measures_scales=True)
@@ -88,11 +88,6 @@ def _observe(subject: Subject, skeleton: Skeleton, arrays: list[Any]) -> tuple[_
         places = {place for use in own for place in use.places_of(name)}
         signs = [x for place in places if (x := tallies.at(found, (*place, "signs", name)))]
         measured.append({"scale": tally} | ({"signs": tallies.pool(signs)} if signs else {}))
-    if measured:
-        skip = stored.has_diverged([own["scale"] for own in measured])
-        measured = jax.tree.map(
-            functools.partial(jnp.where, skip), tallies.blank(measured), measured
-        )
     return _Scales(tuple(scales)), measured
 
 
@@ -107,9 +102,15 @@ def _as_inputs(batches: Any) -> Iterator[tuple[Any, ...]]:
     return (batch if isinstance(batch, tuple) else (batch,) for batch in batches)
 
 
+@jax.jit
+def _add(pooled: Any, new: Any, skip: Array) -> Any:
+    """One scale's tallies so far, with one more batch's unless that is to be skipped."""
+    new = jax.tree.map(functools.partial(jnp.where, skip), tallies.blank(new), new)
+    return new if pooled is None else tallies.pool([pooled, new])
+
+
 def _pool_batches(subject: Subject, batches: Any, keywords: Mapping[str, Any]) -> dict[_Scale, Any]:
     observe = jax.jit(functools.partial(_observe, subject), static_argnums=0)
-    pool = jax.jit(tallies.pool)
     pooled: dict[_Scale, Any] = {}
     count = 0
     for count, args in enumerate(_as_inputs(batches), 1):  # noqa: B007
@@ -118,8 +119,9 @@ def _pool_batches(subject: Subject, batches: Any, keywords: Mapping[str, Any]) -
         )
         run = observe if can_cache(skeleton) else functools.partial(_observe, subject)
         found, measured = run(skeleton, arrays)
+        diverged = stored.has_diverged([own["scale"] for own in measured])
         for scale, own in zip(found.scales, measured):
-            pooled[scale] = pool([pooled[scale], own]) if scale in pooled else own
+            pooled[scale] = _add(pooled.get(scale), own, diverged)
     if not count:
         raise ValueError("calibrate got no batches.")
     return pooled

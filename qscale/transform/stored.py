@@ -142,7 +142,7 @@ def measured_scale(quantizer: Quantizer, tally: Tally) -> State:
 
 def has_diverged(tallies: Sequence[Tally]) -> Array:
     """Whether any of the measured tensors had a NaN or an infinity."""
-    return jnp.stack([tally.most["diverged"] for tally in tallies]).max() > 0
+    return jnp.array([tally.most["diverged"] for tally in tallies]).max(initial=0) > 0
 
 
 def updated_scale(

@@ -160,7 +160,8 @@ def _entry(
 ) -> Entry:
     plans = task.plans or tuple(map(Plan, call.bodies))
     bodies: list[Rewritten] = [functools.partial(evaluate, plan) for plan in plans]
-    if call.control is Control.CALL and is_concrete(plans[0].body.constants):
+    stays_jitted = call.control is Control.CALL and not context.observer.opens_jits
+    if stays_jitted and is_concrete(plans[0].body.constants):
         bodies = [_jitted(plans[0], call.params.get("name", "call"))]
 
     def rewrite_later(body: Body) -> Rewritten:

@@ -66,9 +66,12 @@ class Observer:
 
     Attributes:
         updates_scales: Whether it measures what running scales need for their update.
+        opens_jits: Whether it runs a jitted body equation by equation, so that equal layers in it
+            are compiled once.
     """
 
     updates_scales: bool = False
+    opens_jits: bool = False
 
     @property
     def is_active(self) -> bool:
