@@ -214,26 +214,26 @@ def report(loss_fn: Callable[..., Any], variables: Any, /, *inputs: Any, **keywo
     is_nnx = from_nnx(variables, "Module")
     has_collections = isinstance(variables, Mapping) and PARAMS in variables
     if is_nnx:
-        subject, arguments = models.open_nnx(variables, scalar), (inputs, keywords)
+        opened, arguments = models.open_nnx(variables, scalar), (inputs, keywords)
     elif has_collections:  # Batch statistics and caches are no parameters.
         rest = {name: x for name, x in variables.items() if name != PARAMS}
 
         def with_rest(params: Any, rest: Any, /, *args: Any, **keywords: Any) -> Array:
             return scalar(type(variables)(params | rest), *args, **keywords)
 
-        subject, arguments = (
+        opened, arguments = (
             models.open_function(with_rest, {PARAMS: variables[PARAMS]}),
             ((rest, *inputs), keywords),
         )
     else:
-        subject, arguments = models.open_function(scalar, variables), (inputs, keywords)
-    traced = subject.trace(arguments)[0]
+        opened, arguments = models.open_function(scalar, variables), (inputs, keywords)
+    traced = opened.trace(arguments)[0]
     found = [use for use in traced.survey.uses if use.path is not None]
     if not found:
         raise ValueError("report found no layer: loss_fn multiplies by none of these parameters.")
 
     def run(probes: dict[Any, Any]) -> tuple[Array, Tallies]:
-        output, _, measured = traced.run(subject.variables, arguments, None, _Recorder(), probes)
+        output, _, measured = traced.run(opened.variables, arguments, None, _Recorder(), probes)
         return output[0] if is_nnx else output, measured
 
     (loss, forward), backward = jax.device_get(

@@ -8,7 +8,7 @@ from jax import Array
 
 from qscale.numerics.quantizer import Quantizer
 from qscale.numerics.stored_scales import StepAndRange
-from qscale.transform.models import Subject, open_model
+from qscale.transform.models import OpenModel, open_model
 from qscale.transform.programs import PARAMS
 from qscale.transform.surveying.uses import Use
 
@@ -27,20 +27,20 @@ class Size(NamedTuple):
     largest_activation: Array
 
 
-def quantized_uses(subject: Subject, inputs: Any) -> list[Use]:
+def quantized_uses(opened: OpenModel, inputs: Any) -> list[Use]:
     """The uses of the model's own parameters that have a config."""
-    found = subject.trace(inputs)[0].survey.uses
-    is_own = lambda use: use.path is not None and (PARAMS, *use.path) in subject.variables
+    found = opened.trace(inputs)[0].survey.uses
+    is_own = lambda use: use.path is not None and (PARAMS, *use.path) in opened.variables
     return [use for use in found if is_own(use) and not use.config.empty]
 
 
-def _bits(subject: Subject, use: Use, name: str, dtype: Any) -> Array:
+def _bits(opened: OpenModel, use: Use, name: str, dtype: Any) -> Array:
     role = getattr(use.config, name)
     if not isinstance(role, Quantizer):
         return jnp.float32(8 * dtype.itemsize)
     if not isinstance(role.rule, StepAndRange):
         return jnp.float32(role.element.bits)
-    state: Any = subject.program.read_scale(subject.variables, use.path or (), name, role)
+    state: Any = opened.program.read_scale(opened.variables, use.path or (), name, role)
     return role.rule.bits(state, role.grid)
 
 
@@ -56,16 +56,16 @@ def model_size(model: Any, /, *arguments: Any, **keywords: Any) -> Size:
     Returns:
         The bytes of the weights and of the activations, as float32 scalars.
     """
-    subject, inputs = open_model(model, arguments, keywords)
+    opened, inputs = open_model(model, arguments, keywords)
     zero = jnp.float32(0)
     weights, totals, largest = {}, {}, [zero]
-    for use in quantized_uses(subject, inputs):
+    for use in quantized_uses(opened, inputs):
         if use.kind == "bias":
             continue
-        weights[use.path] = use.parameter.size / 8 * _bits(subject, use, "weight", use.dtype).mean()
+        weights[use.path] = use.parameter.size / 8 * _bits(opened, use, "weight", use.dtype).mean()
         if use.product:
             x, span = use.act, use.spans[0]
-            size = math.prod(x.shape[x.ndim > 1 :]) / 8 * _bits(subject, use, "act", x.dtype)
+            size = math.prod(x.shape[x.ndim > 1 :]) / 8 * _bits(opened, use, "act", x.dtype)
             layers = math.prod(use.parameter.aval.shape[axis] for axis in span.stack)
             at_once = math.prod(use.spot.aval.shape[axis] for axis in use.spans[-1].stack)
             totals[use.path] = size.mean() * max(layers // max(at_once, 1), 1)

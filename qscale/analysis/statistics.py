@@ -67,7 +67,7 @@ def _banded_power(x: Array) -> Array:
     return jnp.where(band == _BANDS, x.size * jnp.square(jnp.ldexp(rms, -_OCTAVES * band)), 0)
 
 
-class Tensor(NamedTuple):
+class Quantity(NamedTuple):
     """A tensor, and how a product quantizes it. `fold` multiplies it first."""
 
     name: str
@@ -90,32 +90,32 @@ def _forward_pass(site: Site, output: tuple[int, ...]) -> Pass:
     return Pass.forward(op, site.x.shape, site.kernel.shape, output)
 
 
-def _operands(site: Site, output: tuple[int, ...]) -> Iterator[Tensor]:
+def _operands(site: Site, output: tuple[int, ...]) -> Iterator[Quantity]:
     config, x, kernel = site.settings.config, site.x, site.kernel
     assert x is not None
     product = _forward_pass(site, output)
     lhs, rhs = product.lhs, product.rhs
     rows = product.op.row_axes(lhs, product.out)
-    yield Tensor("act", config.act, x, roles.role_axes(config.act, product, lhs, rows))
-    yield Tensor("weight", config.weight, kernel, site.axes)
+    yield Quantity("act", config.act, x, roles.role_axes(config.act, product, lhs, rows))
+    yield Quantity("weight", config.weight, kernel, site.axes)
     if config.act_bwd is not None:
         axes = roles.role_axes(config.act_bwd, product, lhs, lhs.axes_missing_from(rhs))
-        yield Tensor("act_bwd", roles.role_of(config, "act_bwd"), x, axes)
+        yield Quantity("act_bwd", roles.role_of(config, "act_bwd"), x, axes)
     if config.weight_bwd is not None and not isinstance(kernel, QArray):
         role = roles.role_of(config, "weight_bwd")
-        yield Tensor("weight_bwd", role, kernel, rhs.axes_missing_from(lhs))
+        yield Quantity("weight_bwd", role, kernel, rhs.axes_missing_from(lhs))
 
 
-def forward_tensors(site: Site, output: tuple[int, ...] | None) -> list[Tensor]:
+def forward_tensors(site: Site, output: tuple[int, ...] | None) -> list[Quantity]:
     """The tensors that a site quantizes, and what the backward pass reads of a product's."""
     if site.op is not None and output is not None:
         return [x for x in _operands(site, output) if x.name != "weight" or site.role]
     if site.role is None:
         return []
-    return [Tensor(site.role, getattr(site.settings.config, site.role), site.kernel, site.axes)]
+    return [Quantity(site.role, getattr(site.settings.config, site.role), site.kernel, site.axes)]
 
 
-def _coded(site: Site, tensor: Tensor) -> Coded | None:
+def _coded(site: Site, tensor: Quantity) -> Coded | None:
     if isinstance(tensor.x, QArray):
         return tensor.x.unstacked().unpack()
     if not isinstance(tensor.role, Quantizer):
@@ -137,11 +137,11 @@ def cotangent_roles(config: QuantConfig, is_product: bool) -> dict[str, Role]:
     return dict(roles.cotangent_role(config, target) for target in ("lhs", "rhs"))
 
 
-def backward_tensors(site: Site, cotangent: Array) -> Iterator[Tensor]:
+def backward_tensors(site: Site, cotangent: Array) -> Iterator[Quantity]:
     """The cotangent in each of its roles."""
     config = site.settings.config
     if "grad" in cotangent_roles(config, site.op is not None):
-        yield Tensor("grad", None, cotangent, ())
+        yield Quantity("grad", None, cotangent, ())
         return
     forward = _forward_pass(site, cotangent.shape)
     saved = {tensor.name: tensor for tensor in _operands(site, cotangent.shape)}
@@ -154,7 +154,7 @@ def backward_tensors(site: Site, cotangent: Array) -> Iterator[Tensor]:
         operand = saved.get(f"{other}_bwd", saved[other])
         noisy = isinstance(operand.role, Quantizer) and operand.role.noise
         fold = roles.fold(product, None if noisy else _coded(site, operand), role)
-        yield Tensor(name, role, cotangent, axes, fold)
+        yield Quantity(name, role, cotangent, axes, fold)
 
 
 def _smallest_level(format: Format) -> float:
@@ -163,7 +163,7 @@ def _smallest_level(format: Format) -> float:
     return min(abs(v) for v in format.levels if v) if isinstance(format, Table) else 1.0
 
 
-def _saturated(site: Site, tensor: Tensor, x: Array, coded: Coded) -> Array:
+def _saturated(site: Site, tensor: Quantity, x: Array, coded: Coded) -> Array:
     """Where `x`, folded already, rounds to a level beyond the last. For `binary`, where |x| is."""
     role: Any = tensor.role
     scaled = encoding.divide(x, coded.step)
@@ -177,7 +177,7 @@ def _saturated(site: Site, tensor: Tensor, x: Array, coded: Coded) -> Array:
     return (code < low) | (code > high) | jnp.isinf(x)
 
 
-def _in_floats(tensor: Tensor) -> tuple[Array, Array, tuple[Any, Any]]:
+def _in_floats(tensor: Quantity) -> tuple[Array, Array, tuple[Any, Any]]:
     """The values in use, where they saturate, and log₂ of the range, for a role with no codes."""
     x, function = jnp.asarray(tensor.x), tensor.role
     if callable(function):  # It does not say what its range is.
@@ -187,7 +187,7 @@ def _in_floats(tensor: Tensor) -> tuple[Array, Array, tuple[Any, Any]]:
 
 
 def _in_codes(
-    site: Site, tensor: Tensor, x: Array, coded: Coded
+    site: Site, tensor: Quantity, x: Array, coded: Coded
 ) -> tuple[Array, Array, tuple[Any, Any]]:
     """The same for a quantized tensor, with any fold undone."""
     fold = jnp.float32(1) if tensor.fold is None else tensor.fold
@@ -203,7 +203,7 @@ def _in_codes(
     return values, saturated, (typical + math.log2(smallest), typical + math.log2(largest))
 
 
-def measure(site: Site, tensor: Tensor) -> Measured:
+def measure(site: Site, tensor: Quantity) -> Measured:
     """The statistics of a tensor, in its own units."""
     if not tensor.x.size:
         return Measured.nothing()

@@ -198,12 +198,12 @@ def summary(model: Any, /, *arguments: Any, **keywords: Any) -> Summary:
     Returns:
         The summary, which prints as tables.
     """
-    subject, inputs = open_model(model, arguments, keywords)
-    survey = subject.trace(inputs)[0].survey
-    kernels = find_kernels(subject, survey)
+    opened, inputs = open_model(model, arguments, keywords)
+    survey = opened.trace(inputs)[0].survey
+    kernels = find_kernels(opened, survey)
     layers = tuple(map(_layer, kernels))
     keys = {(PARAMS, *kernel.path) for kernel in kernels}
-    other = _nbytes([value for key, value in subject.variables.items() if key not in keys])
+    other = _nbytes([value for key, value in opened.variables.items() if key not in keys])
     packed = {kernel.path for kernel in kernels if isinstance(kernel.value, QArray)}
     reached = {claim.pattern for use in survey.uses for claim in uses.claims(use.way)}
     unreached = (claim.pattern for claim in survey.claims if claim.pattern not in reached)

@@ -28,7 +28,7 @@ _first_scales: weakref.WeakKeyDictionary[Any, dict[Any, Variables]] = weakref.We
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layer(Program):
+class _FloatLayer(Program):
     """A method of an unbound float layer. Its inputs are the arguments, and a kernel's mask."""
 
     layer: nn.Module
@@ -124,7 +124,7 @@ def call_layer(
         return in_floats(*args)
     if base is nn.Embed:  # A subclass's `setup` may have changed the table.
         variables[PARAMS, "embedding"] = layer.embedding
-    program = _Layer(_float_layer(base, layer), method)
+    program = _FloatLayer(_float_layer(base, layer), method)
     call = Invocation(program, rules, updates_scales=layer.is_mutable_collection(RUNNING))
     inputs = args, layer.mask if base in (nn.Conv, nn.ConvTranspose) else None
     try:

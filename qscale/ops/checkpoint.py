@@ -66,7 +66,7 @@ def _evaluate(jaxpr: Any, firsts: list[Array], others: list[Array]) -> list[Arra
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Block:
+class _Recomputed:
     """What is recomputed, and how its input is kept."""
 
     jaxpr: Any
@@ -74,7 +74,7 @@ class _Block:
 
 
 @jax.custom_vjp
-def _run(block: _Block, firsts: list[Array], others: list[Array]) -> list[Array]:
+def _run(block: _Recomputed, firsts: list[Array], others: list[Array]) -> list[Array]:
     return _evaluate(block.jaxpr, firsts, others)
 
 
@@ -96,7 +96,7 @@ def _to_round(firsts: list[Any]) -> list[int]:
     return [i for i in floats if firsts[i].perturbed] if len(floats) > 1 else floats
 
 
-def _run_forward(block: _Block, *args: Any) -> tuple[list[Array], Any]:
+def _run_forward(block: _Recomputed, *args: Any) -> tuple[list[Array], Any]:
     firsts, others = custom_vjp_primal_tree_values(args)
     rounded = {i: firsts[i] for i in _to_round(args[0])}
     kept = {i: _keep(lax.stop_gradient(x), block.quantizer) for i, x in rounded.items()}
@@ -149,7 +149,7 @@ def call(function: Callable[[Any], Any], quantizer: Quantizer, first: Any) -> An
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(first)
     firsts = [jnp.asarray(x) for x in jax.tree.leaves(first)]
     others = [jnp.asarray(x) for x in closed.consts]
-    results = _run(_Block(compat.without_constants(closed), quantizer), firsts, others)
+    results = _run(_Recomputed(compat.without_constants(closed), quantizer), firsts, others)
     # What is only handed on goes around, or the next block would take it to have a gradient.
     given = dict(zip(closed.jaxpr.invars, firsts))
     results = [

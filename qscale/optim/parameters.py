@@ -27,16 +27,16 @@ def labels(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         nnx.Param)`. Kernels are "binary" or "quantized" according to their `weight` role, stored
         scales are "scale", and all else is "float".
     """
-    subject, inputs = open_model(model, arguments, keywords)
+    opened, inputs = open_model(model, arguments, keywords)
     found: dict[Path, str] = {}
-    for use in quantized_uses(subject, inputs):
+    for use in quantized_uses(opened, inputs):
         path, role = use.path or (), use.role
         if role is not None and use.kind != "bias":
             is_binary = isinstance(role, Quantizer) and role.format == "binary"
             found[path] = "binary" if is_binary else "quantized"
         for name, stored in holding.needed_roles(use).items():
             found |= {
-                key[1:]: "scale" for key in subject.program.scale_keys(path, name, stored).values()
+                key[1:]: "scale" for key in opened.program.scale_keys(path, name, stored).values()
             }
 
     def label(keys: Any, _: Any) -> str:
@@ -44,7 +44,7 @@ def labels(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         prefixes = (path[:length] for length in range(len(path), -1, -1))
         return next((found[prefix] for prefix in prefixes if prefix in found), "float")
 
-    return jax.tree.map_with_path(label, subject.parameters)
+    return jax.tree.map_with_path(label, opened.parameters)
 
 
 def size_penalty(

@@ -16,7 +16,7 @@ from qscale.numerics.scales import State
 from qscale.numerics.stored_scales import LearnedRule, Pact
 from qscale.ops.quantize import initial_state
 from qscale.transform import stored, tallies
-from qscale.transform.models import Subject, open_model
+from qscale.transform.models import OpenModel, open_model
 from qscale.transform.programs import PARAMS, Variables, unboxed
 from qscale.transform.running.sites import Observer, Site
 from qscale.transform.stored import Layout
@@ -29,14 +29,14 @@ from qscale.transform.trees import Path, Skeleton, can_cache, from_nnx, is_array
 _MOST_NEGATIVE_POWER = 0.1
 
 
-class _Scale(NamedTuple):
+class _Needed(NamedTuple):
     """A stored scale that the model needs: one role's, at one parameter."""
 
     path: Path
     name: str
     role: Quantizer
     layout: Layout
-    axes: tuple[int, ...] | None
+    is_of_parameter: bool  # Whether the tensor that it scales is the parameter itself.
 
     def __str__(self) -> str:
         return f"{self.name}={self.role} at /{uses.layer_name(self.path)}"
@@ -65,30 +65,29 @@ class _SignObserver(Observer):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Scales:
+class _AllNeeded:
     """The scales that a batch has tallies for, in their order."""
 
-    scales: tuple[_Scale, ...]
+    scales: tuple[_Needed, ...]
 
 
-def _observe(subject: Subject, skeleton: Skeleton, arrays: list[Any]) -> tuple[_Scales, list[Any]]:
+def _observe(
+    opened: OpenModel, skeleton: Skeleton, arrays: list[Any]
+) -> tuple[_AllNeeded, list[Any]]:
     """Runs one batch, and gives its tallies for each scale."""
     values, inputs = skeleton.fill(arrays)
-    subject = dataclasses.replace(subject, variables=dict(zip(subject.variables, values)))
-    traced, inputs = subject.trace(inputs, measures_scales=True)
-    found = traced.run(subject.variables, inputs, jax.random.key(0), _SignObserver())[2]
+    opened = dataclasses.replace(opened, variables=dict(zip(opened.variables, values)))
+    traced, inputs = opened.trace(inputs, measures_scales=True)
+    found = traced.run(opened.variables, inputs, jax.random.key(0), _SignObserver())[2]
     scales, measured = [], []
     for (path, name), (own, tally) in scale_tallies(traced.survey.uses, found).items():
-        role, axes = (
-            holding.needed_roles(own[0])[name],
-            holding.common_span(u.spans[0] for u in own).axes,
-        )
+        role = holding.needed_roles(own[0])[name]
         is_view = all(use.way[-1].is_view for use in own)
-        scales.append(_Scale(path, name, role, own[0].layouts[name], axes if is_view else None))
+        scales.append(_Needed(path, name, role, own[0].layouts[name], is_view and name != "act"))
         places = {place for use in own for place in use.places_of(name)}
         signs = [x for place in places if (x := tallies.at(found, (*place, "signs", name)))]
         measured.append({"scale": tally} | ({"signs": tallies.pool(signs)} if signs else {}))
-    return _Scales(tuple(scales)), measured
+    return _AllNeeded(tuple(scales)), measured
 
 
 def _as_inputs(batches: Any) -> Iterator[tuple[Any, ...]]:
@@ -109,25 +108,26 @@ def _add(pooled: Any, new: Any, skip: Array) -> Any:
     return new if pooled is None else tallies.pool([pooled, new])
 
 
-def _pool_batches(subject: Subject, batches: Any, keywords: Mapping[str, Any]) -> dict[_Scale, Any]:
-    observe = jax.jit(functools.partial(_observe, subject), static_argnums=0)
-    pooled: dict[_Scale, Any] = {}
-    count = 0
-    for count, args in enumerate(_as_inputs(batches), 1):  # noqa: B007
-        skeleton, arrays = Skeleton.split(
-            (list(subject.variables.values()), (args, dict(keywords)))
-        )
-        run = observe if can_cache(skeleton) else functools.partial(_observe, subject)
+def _pool_batches(
+    opened: OpenModel, batches: Any, keywords: Mapping[str, Any]
+) -> dict[_Needed, Any]:
+    observe = jax.jit(functools.partial(_observe, opened), static_argnums=0)
+    pooled: dict[_Needed, Any] = {}
+    values, is_empty = list(opened.variables.values()), True
+    for args in _as_inputs(batches):
+        skeleton, arrays = Skeleton.split((values, (args, dict(keywords))))
+        is_empty = False
+        run = observe if can_cache(skeleton) else functools.partial(_observe, opened)
         found, measured = run(skeleton, arrays)
         diverged = stored.has_diverged([own["scale"] for own in measured])
         for scale, own in zip(found.scales, measured):
             pooled[scale] = _add(pooled.get(scale), own, diverged)
-    if not count:
+    if is_empty:
         raise ValueError("calibrate got no batches.")
     return pooled
 
 
-def _check(pooled: dict[_Scale, Any]) -> None:
+def _check(pooled: dict[_Needed, Any]) -> None:
     if not pooled:
         raise ValueError(
             "calibrate found no stored scale to make: the model measures its scales at each call, "
@@ -153,15 +153,15 @@ def _check(pooled: dict[_Scale, Any]) -> None:
             )
 
 
-def _from_parameter(subject: Subject, scale: _Scale) -> State:
+def _from_parameter(opened: OpenModel, scale: _Needed) -> State:
     """A weight's or a bias's flat state, measured in the parameter itself."""
     layout = scale.layout
-    value = jnp.asarray(unboxed(subject.variables[PARAMS, *scale.path]))
+    value = jnp.asarray(unboxed(opened.variables[PARAMS, *scale.path]))
     rows = jnp.moveaxis(value, layout.axes, range(len(layout.axes))).reshape(layout.size, -1)
     return initial_state(rows, scale.role.replace(granularity="axis"))
 
 
-def _filled(subject: Subject, pooled: dict[_Scale, Any]) -> Iterator[tuple[_Scale, State]]:
+def _filled(opened: OpenModel, pooled: dict[_Needed, Any]) -> Iterator[tuple[_Needed, State]]:
     """Each flat state. What the data never reached takes the widest scale of the rest."""
     states = {s: stored.measured_scale(s.role, own["scale"]) for s, own in pooled.items()}
     reached = {scale: own["scale"].total["count"] > 0 for scale, own in pooled.items()}
@@ -173,17 +173,18 @@ def _filled(subject: Subject, pooled: dict[_Scale, Any]) -> Iterator[tuple[_Scal
         unit = initial_state(jnp.array([-1.0, 1.0]), role.replace(granularity="tensor"))[entry]
         return jnp.where(jnp.stack(alike).max() > 0, jnp.stack(alike).max(), unit)
 
+    def widest_of_the_rest(scale: _Needed, entry: str) -> Array:
+        anywhere = widest_anywhere(scale.name, scale.role, entry)
+        return jnp.where(reached[scale].any(), widest(scale, entry), anywhere)
+
     for scale, state in states.items():
         if is_concrete(reached[scale]) and reached[scale].all():
             yield scale, state
             continue
-        if scale.name != "act" and scale.axes is not None:
-            spare = _from_parameter(subject, scale)
+        if scale.is_of_parameter:
+            spare = _from_parameter(opened, scale)
         else:
-            anywhere = functools.partial(widest_anywhere, scale.name, scale.role)
-            spare = {
-                e: jnp.where(reached[scale].any(), widest(scale, e), anywhere(e)) for e in state
-            }
+            spare = {entry: widest_of_the_rest(scale, entry) for entry in state}
         yield scale, {e: jnp.where(reached[scale], state[e], spare[e]) for e in state}
 
 
@@ -192,9 +193,8 @@ def calibrate(
 ) -> Any:
     """Makes the stored scales of a model, learned ones too, and sets them from the data.
 
-    A range starts out covering all the batches, and an `Lsq` step at its mean over them. A batch
-    that leads to NaN or infinity is skipped whole. Scales that exist already are replaced, and all
-    other variables stay as they are.
+    A range starts out covering all the batches. One that leads to NaN or infinity is skipped whole.
+    Scales that exist already are replaced, and all other variables stay as they are.
 
     Args:
         model: A quantized Linen or NNX model, or a function from `quantize_fn`.
@@ -213,14 +213,14 @@ def calibrate(
     is_nnx = from_nnx(model, "Module")
     if is_nnx and variables is not None and batches is not None:
         raise TypeError("An NNX model holds its variables: call calibrate(model, batches).")
-    subject, (_, keywords) = open_model(model, () if is_nnx else (variables,), keywords)
-    pooled = _pool_batches(subject, variables if is_nnx and batches is None else batches, keywords)
+    opened, (_, keywords) = open_model(model, () if is_nnx else (variables,), keywords)
+    pooled = _pool_batches(opened, variables if is_nnx and batches is None else batches, keywords)
     _check(pooled)
     scales: Variables = {}
-    for scale, state in _filled(subject, pooled):
-        keys = subject.program.scale_keys(scale.path, scale.name, scale.role)
+    for scale, state in _filled(opened, pooled):
+        keys = opened.program.scale_keys(scale.path, scale.name, scale.role)
         scales |= {key: state[entry].reshape(scale.layout.shape) for entry, key in keys.items()}
     if is_nnx:
-        return subject.rebuild(scales, model)
-    calibrated = subject.rebuild(scales)
+        return opened.rebuild(scales, model)
+    calibrated = opened.rebuild(scales)
     return flax.core.unfreeze(calibrated) if isinstance(model, nn.Module) else calibrated

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +20,10 @@ from qscale.numerics.stored_scales import StepAndRange
 from qscale.ops.config import is_tensor_wide
 from qscale.ops.quantize import quantize
 from qscale.transform import views
-from qscale.transform.models import Subject
+from qscale.transform.models import OpenModel
 from qscale.transform.programs import PARAMS, unboxed
 from qscale.transform.running.tracked import packed_view
+from qscale.transform.stored import Layout
 from qscale.transform.surveying import holding, uses
 from qscale.transform.surveying.origins import Level, Step
 from qscale.transform.surveying.survey import Survey
@@ -93,30 +95,25 @@ def _keeps_axes(step: Step, before: Span, after: Span) -> bool:
     return set(links) <= set(view.links) and view.cut <= set(before.stack)
 
 
+def _is_handed_on(use: Use, count: int) -> bool:
+    """Whether the first `count` steps of a use, which the user's own code takes, suit a QArray."""
+    stack = use.spans[0].stack
+    is_leading = stack == tuple(range(len(stack)))
+    steps = zip(use.way[1:count], use.spans[1:], use.spans[2:])
+    return count == 1 or (is_leading and all(itertools.starmap(_keeps_axes, steps)))
+
+
 def _route_obstacle(use: Use) -> str:
     """What keeps codes from getting to a use."""
-    masks_hold = all(
-        use.kind.startswith("conv") and (step.mask or 0) < Level.INPUT for step in use.masks
-    )
-    if not use.way[-1].is_view or not masks_hold or len(use.masks) > 1:
+    # A convolution's codes hold its one mask, unless that depends on the inputs.
+    levels = [step.mask for step in use.masks]
+    mask_is_held = use.kind.startswith("conv") and len(levels) == 1 and Level.INPUT not in levels
+    if not use.way[-1].is_view or (levels and not mask_is_held):
         return _COMPUTED
-    quantizing = (
-        i
-        for i, s in enumerate(use.way)
-        if s.claim and s.claim.config is not None and not s.claim.direct
-    )
-    first = next(quantizing, None)
-    if first is None:
-        return (
-            "only a direct call quantizes it. Give pack the result of quantize_model or quantize_fn"
-        )
-    # Up to the first quantized model or layer, it is the user's own code that hands the QArray on.
-    stack = use.spans[0].stack
-    outside = zip(use.way[1:first], use.spans[1:], use.spans[2:])
-    is_handed_on = first == 1 or (
-        stack == tuple(range(len(stack))) and all(_keeps_axes(*step) for step in outside)
-    )
-    return "" if is_handed_on else _COMPUTED
+    for count, step in enumerate(use.way):
+        if step.claim and step.claim.config is not None and not step.claim.direct:
+            return "" if _is_handed_on(use, count) else _COMPUTED
+    return "only a direct call quantizes it. Give pack the result of quantize_model or quantize_fn"
 
 
 def _obstacle(kernel: Kernel, survey: Survey) -> str:
@@ -138,18 +135,18 @@ def _obstacle(kernel: Kernel, survey: Survey) -> str:
     return "" if alike else "its uses quantize it in different ways"
 
 
-def find_kernels(subject: Subject, survey: Survey) -> list[Kernel]:
+def find_kernels(opened: OpenModel, survey: Survey) -> list[Kernel]:
     """The kernels of a traced model, in the order of their first uses."""
     by_path: dict[Path, list[Use]] = {}
     for use in survey.uses:
-        if use.kind != "bias" and use.path is not None and (PARAMS, *use.path) in subject.variables:
+        if use.kind != "bias" and use.path is not None and (PARAMS, *use.path) in opened.variables:
             by_path.setdefault(use.path, []).append(use)
     kernels = []
     for path, own in by_path.items():
-        value = unboxed(subject.variables[PARAMS, *path])
+        value = unboxed(opened.variables[PARAMS, *path])
         kernel, role = Kernel(path, own, value), own[0].role
         if isinstance(role, Quantizer) and role.rule.collection:
-            state = subject.program.read_scale(subject.variables, path, "weight", role)
+            state = opened.program.read_scale(opened.variables, path, "weight", role)
             kernel = dataclasses.replace(kernel, state=state)
         obstacle = _obstacle(kernel, survey) if kernel.is_due else ""
         kernels.append(dataclasses.replace(kernel, obstacle=obstacle))
@@ -169,7 +166,7 @@ def _format(kernel: Kernel) -> Format:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Recipe:
+class _Packing:
     """The static part of making a kernel's codes. Equal kernels share a compiled function."""
 
     quantizer: Quantizer
@@ -177,13 +174,12 @@ class _Recipe:
     stack: Axes
     dtype: Any
     format: Format
-    layout: Any
+    layout: Layout | None
 
     def one(self, kernel: Array, state: State | None, mask: Array | None) -> QArray:
         """The codes of one member of the stack."""
-        kernel = (
-            kernel if mask is None else kernel * mask.reshape(kernel.shape).astype(kernel.dtype)
-        )
+        if mask is not None:
+            kernel = kernel * mask.reshape(kernel.shape).astype(kernel.dtype)
         kernel = kernel.astype(self.dtype).astype(kernel.dtype)
         axes = tuple(axis - sum(a < axis for a in self.stack) for axis in self.axes)
         packed = quantize(kernel, self.quantizer, axis=axes, state=state, implementation="xla")
@@ -195,16 +191,17 @@ class _Recipe:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _encode(recipe: _Recipe, kernel: Array, state: State | None, mask: Array | None) -> QArray:
-    stack = recipe.stack
+def _encode(packing: _Packing, kernel: Array, state: State | None, mask: Array | None) -> QArray:
+    stack = packing.stack
     order = (*stack, *(axis for axis in range(kernel.ndim) if axis not in stack))
 
     def for_each_member(scales: Array) -> Array:
-        scales = recipe.layout.spread(scales)
+        assert packing.layout is not None
+        scales = packing.layout.spread(scales)
         shape = [kernel.shape[a] if a in stack else n for a, n in enumerate(scales.shape)]
         return jnp.broadcast_to(scales, shape).transpose(order)
 
-    encode: Any = recipe.one
+    encode: Any = packing.one
     for _ in stack:
         encode = jax.vmap(encode, (0, 0, None))
     packed = encode(kernel.transpose(order), jax.tree.map(for_each_member, state), mask)
@@ -222,5 +219,7 @@ def encoder(kernel: Kernel) -> Callable[..., QArray]:
         if kernel.quantizer.granularity == "tensor":
             span = span._replace(stack=tuple(sorted({*span.stack, *layout.axes})))
     dtype = next((use for use in kernel.uses if use.product), first).dtype
-    recipe = _Recipe(kernel.quantizer, span.axes or (), span.stack, dtype, _format(kernel), layout)
-    return functools.partial(_encode, recipe)
+    packing = _Packing(
+        kernel.quantizer, span.axes or (), span.stack, dtype, _format(kernel), layout
+    )
+    return functools.partial(_encode, packing)

@@ -14,7 +14,7 @@ from qscale.numerics.qarray import QArray
 from qscale.ptq import placement
 from qscale.ptq.kernels import Kernel, encoder, find_kernels
 from qscale.transform import tallies
-from qscale.transform.models import Subject, open_model
+from qscale.transform.models import OpenModel, open_model
 from qscale.transform.programs import PARAMS
 from qscale.transform.running.sites import Observer
 from qscale.transform.tallies import Tallies, Tally
@@ -31,13 +31,13 @@ class _MaskObserver(Observer):
         return {"mask": Tally({"greatest": mask, "negated least": -mask}, {})}
 
 
-def _find_masks(subject: Subject, traced: Traced, inputs: Any) -> Tallies:
+def _find_masks(opened: OpenModel, traced: Traced, inputs: Any) -> Tallies:
     """A model may compute its masks, so it has to run. XLA drops all else that it does."""
-    skeleton, arrays = Skeleton.split((list(subject.variables.values()), inputs))
+    skeleton, arrays = Skeleton.split((list(opened.variables.values()), inputs))
 
     def run(arrays: list[Any]) -> Tallies:
         values, inputs = skeleton.fill(arrays)
-        variables = dict(zip(subject.variables, values))
+        variables = dict(zip(opened.variables, values))
         return traced.run(variables, inputs, jax.random.key(0), _MaskObserver())[2]
 
     zeros = lambda x: np.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
@@ -109,9 +109,9 @@ def pack(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
     Returns:
         The variables or parameters in their own form, or a new NNX model.
     """
-    subject, inputs = open_model(model, arguments, keywords)
-    traced, inputs = subject.trace(inputs)
-    kernels = find_kernels(subject, traced.survey)
+    opened, inputs = open_model(model, arguments, keywords)
+    traced, inputs = opened.trace(inputs)
+    kernels = find_kernels(opened, traced.survey)
     if not any(use.role for kernel in kernels for use in kernel.uses):
         warnings.warn(
             "pack found no layer with a quantized weight. Give it the model that quantize_model "
@@ -119,15 +119,15 @@ def pack(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
             stacklevel=2,
         )
     masked = any(kernel.to_pack and kernel.uses[0].masks for kernel in kernels)
-    masks, packed = _find_masks(subject, traced, inputs) if masked else {}, {}
+    masks, packed = _find_masks(opened, traced, inputs) if masked else {}, {}
     for kernel, mask in (_with_mask(kernel, masks) for kernel in kernels):
         key = (PARAMS, *kernel.path)
         if kernel.to_pack:
-            packed[key] = placement.boxed_like(_pack_kernel(kernel, mask), subject.variables[key])
+            packed[key] = placement.boxed_like(_pack_kernel(kernel, mask), opened.variables[key])
         elif kernel.obstacle:
             warnings.warn(
                 f"The kernel of /{kernel.name} stays in float, and is quantized at each call: "
                 f"{kernel.obstacle}.",
                 stacklevel=2,
             )
-    return subject.rebuild(packed)
+    return opened.rebuild(packed)

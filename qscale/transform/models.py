@@ -23,6 +23,13 @@ OBSERVING = Rules(None)
 """Rules that find every parameter, and leave it to the model how each is quantized."""
 
 
+_WANTS_TO_WRITE = (
+    errors.ModifyScopeVariableError,
+    errors.ScopeCollectionNotFound,
+    errors.ScopeVariableNotFoundError,
+)
+
+
 def _refuse(model: Any, choices: str) -> TypeError:
     got = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
     return TypeError(f"model must be an instance of a Linen or NNX Module{choices}, got {got}.")
@@ -74,7 +81,7 @@ def quantize_model(
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class OpenModel:
     """A model with its variables, as a tool has been given them.
 
     Attributes:
@@ -95,11 +102,7 @@ class Subject:
         trace = functools.partial(Traced, self.program, OBSERVING, self.variables)
         try:
             return trace(inputs, measures_scales), inputs
-        except (
-            errors.ModifyScopeVariableError,
-            errors.ScopeCollectionNotFound,
-            errors.ScopeVariableNotFoundError,
-        ):
+        except _WANTS_TO_WRITE:
             if not isinstance(self.program, linen_calls.Apply) or "mutable" in inputs[1]:
                 raise
         # The tools keep no result, so batch statistics and caches may move.
@@ -115,17 +118,16 @@ def _merged(tree: Mapping[Any, Any], changes: Mapping[Any, Any]) -> Any:
 
 
 def _call_named(method: Any, model: Any, /, *args: Any, **keywords: Any) -> Any:
-    function = (
-        getattr(model, method) if isinstance(method, str) else functools.partial(method, model)
-    )
-    return function(*args, **keywords)
+    if isinstance(method, str):
+        return getattr(model, method)(*args, **keywords)
+    return method(model, *args, **keywords)
 
 
-def open_nnx(model: Any, method: Any) -> Subject:
+def open_nnx(model: Any, method: Any) -> OpenModel:
     """An NNX model, to be called by the name of a method or by a function of it."""
     from flax import nnx
 
-    from qscale.transform.adapters.nnx_calls import Method
+    from qscale.transform.adapters.nnx_calls import ModuleCall
     from qscale.transform.adapters.nnx_state import assign
 
     def rebuild(changes: Variables, target: Any = None) -> Any:
@@ -133,21 +135,21 @@ def open_nnx(model: Any, method: Any) -> Subject:
         assign(target, {key[1:]: value for key, value in changes.items()})
         return target
 
-    program, variables = Method.split(
+    program, variables = ModuleCall.split(
         functools.partial(_call_named, method), (model,), is_plain=False
     )
-    return Subject(program, variables, nnx.state(model, nnx.Param), rebuild)
+    return OpenModel(program, variables, nnx.state(model, nnx.Param), rebuild)
 
 
-def open_function(function: Callable[..., Any], params: Any) -> Subject:
+def open_function(function: Callable[..., Any], params: Any) -> OpenModel:
     """A function, and its first argument."""
     program, variables = Function.split(function, params)
-    return Subject(program, variables, params, lambda changes: program.merge(variables | changes))
+    return OpenModel(program, variables, params, lambda changes: program.merge(variables | changes))
 
 
 def open_model(
     model: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
-) -> tuple[Subject, Any]:
+) -> tuple[OpenModel, Any]:
     """A tool's model, and its inputs as (args, keywords).
 
     Args:
@@ -160,9 +162,10 @@ def open_model(
         return open_nnx(model, keywords.pop("method", None) or "__call__"), (arguments, keywords)
     if isinstance(model, type) or not (callable(model) or isinstance(model, nn.Module)):
         raise _refuse(model, ", or a function")
-    given, inputs = arguments[0] if arguments else None, (arguments[1:], keywords)
+    given: Any = arguments[0] if arguments else None
+    inputs = arguments[1:], keywords
     if not isinstance(model, nn.Module):
         return open_function(model, given), inputs
     variables = linen_calls.flat(given)
-    rebuild = lambda changes: _merged(given, linen_calls.nested(changes))  # type: ignore[arg-type]
-    return Subject(linen_calls.Apply(model), variables, given.get(PARAMS, {}), rebuild), inputs  # type: ignore[union-attr]
+    rebuild = lambda changes: _merged(given, linen_calls.nested(changes))
+    return OpenModel(linen_calls.Apply(model), variables, given.get(PARAMS, {}), rebuild), inputs

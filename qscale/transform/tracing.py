@@ -48,7 +48,7 @@ class Ordered(dict[Key, Any]):
         return cls(zip(keys, values))
 
 
-class _Identity:
+class _Same:
     """Compares an array by identity, and keeps it alive so that no other can take its place."""
 
     def __init__(self, array: Any) -> None:
@@ -58,9 +58,9 @@ class _Identity:
         return self.array is other.array
 
 
-def _contents(variable: Any) -> tuple[Any, list[_Identity]]:
+def _contents(variable: Any) -> tuple[Any, list[_Same]]:
     leaves, structure = jax.tree.flatten(variable)
-    return structure, list(map(_Identity, leaves))
+    return structure, list(map(_Same, leaves))
 
 
 def run_noted(

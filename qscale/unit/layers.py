@@ -28,7 +28,7 @@ def _features_of(x: Array, spatial: int = 0) -> int:
     return x.shape[-1]
 
 
-class _Product(QuantModule):
+class _KernelLayer(QuantModule):
     """A scaled product with a kernel, then a bias."""
 
     use_bias: bool = False
@@ -66,7 +66,7 @@ class _DenseShape(nn.Module):
     features: int
 
 
-class Dense(_Product, _DenseShape):
+class Dense(_KernelLayer, _DenseShape):
     """`pointwise` with a kernel of its own. The call's `rng` replaces the "quant" random stream.
 
     Attributes:
@@ -85,7 +85,7 @@ class Dense(_Product, _DenseShape):
         return call_layer(self, Dense, in_floats, as_float(inputs), rng=rng)
 
 
-class Readout(_Product, _DenseShape):
+class Readout(_KernelLayer, _DenseShape):
     """A model's last layer, with `Dense`'s fields. Its kernel is named "readout", for `adamw`."""
 
     scale_for: str = "separate"
@@ -106,7 +106,7 @@ class _ConvShape(_DenseShape):
     feature_group_count: int = 1
 
 
-class Conv(_Product, _ConvShape):
+class Conv(_KernelLayer, _ConvShape):
     """`conv` of `[*batch, *spatial, features]` with a kernel of its own.
 
     It has `Dense`'s fields, and `nn.Conv`'s `kernel_size`, `strides`, `kernel_dilation` and

@@ -17,44 +17,44 @@ from qscale.transform.trees import plain_path
 
 
 @dataclasses.dataclass(frozen=True)
-class _Recipe:
+class _Lineage:
     """What a quantized class is made from."""
 
     base: type[nn.Module]
     rules: Rules
 
 
-def _recipe(module: Any) -> _Recipe | None:
-    return vars(type(module)).get("_qscale_recipe")
+def _lineage(module: Any) -> _Lineage | None:
+    return vars(type(module)).get("_qscale_lineage")
 
 
 def _base(module: nn.Module) -> type[nn.Module]:
-    recipe = _recipe(module)
-    return type(module) if recipe is None else recipe.base
+    lineage = _lineage(module)
+    return type(module) if lineage is None else lineage.base
 
 
 def _as_class(module: nn.Module, cls: type[nn.Module]) -> Any:
     """The module as an instance of another class, with the same name, scope and identity."""
-    twin = object.__new__(cls)
-    vars(twin).update(vars(module))
-    return twin
+    copy = object.__new__(cls)
+    vars(copy).update(vars(module))
+    return copy
 
 
 def _call(
     module: Any, method: Callable[..., Any], args: Any, keywords: Any, plainly: Callable[[], Any]
 ) -> Any:
     """Runs a method rewritten, if this call is the way into a quantized model."""
-    recipe = _recipe(module)
+    lineage = _lineage(module)
     if (
-        recipe is None
+        lineage is None
         or module.scope is None
         or method.__name__ == "setup"
         or module.is_initializing()
     ):
         return plainly()
     try:
-        plain = _as_class(module, recipe.base)
-        return linen_calls.call_bound(plain, recipe.rules, method, args, keywords)
+        plain = _as_class(module, lineage.base)
+        return linen_calls.call_bound(plain, lineage.rules, method, args, keywords)
     except errors.TransformedMethodReturnValueError:
         return plainly()  # It only fetches a submodule, which has the rules itself.
 
@@ -84,7 +84,7 @@ def _hand_down(module: nn.Module, rules: Rules, name: str, value: Any) -> Any:
     if not isinstance(value, nn.Module | tuple | list | Mapping):
         return value
     children = [x for x in jax.tree.leaves(value) if isinstance(x, nn.Module)]
-    below = lambda child, path: _quantized_class(_Recipe(_base(child), rules.below(path)))
+    below = lambda child, path: _quantized_class(_Lineage(_base(child), rules.below(path)))
     if children and module.scope is None:
 
         def adopted(keys: Any, x: Any) -> Any:
@@ -100,9 +100,9 @@ def _hand_down(module: nn.Module, rules: Rules, name: str, value: Any) -> Any:
 
 
 @functools.cache
-def _quantized_class(recipe: _Recipe) -> type[nn.Module]:
-    base: Any = recipe.base
-    rules = recipe.rules
+def _quantized_class(lineage: _Lineage) -> type[nn.Module]:
+    base: Any = lineage.base
+    rules = lineage.rules
 
     def apply(self: nn.Module, variables: Any, *args: Any, **keywords: Any) -> Any:
         return linen_calls.apply(_as_class(self, base), rules, variables, args, keywords)
@@ -130,7 +130,7 @@ def _quantized_class(recipe: _Recipe) -> type[nn.Module]:
     ways_in = apply, init_with_output, _call_wrapped_method
     added: Any = (*ways_in, __getattribute__, __getattr__, __reduce__)
     members = _methods(base) | {function.__name__: nn.nowrap(function) for function in added}
-    members |= {"_qscale_recipe": recipe, "__module__": base.__module__, "__doc__": base.__doc__}
+    members |= {"_qscale_lineage": lineage, "__module__": base.__module__, "__doc__": base.__doc__}
     # The same name, since Flax names a submodule, and so its variables, after its class.
     return type(base.__name__, (base,), members)
 
@@ -139,4 +139,4 @@ def quantize_linen(model: nn.Module, rules: Rules) -> nn.Module:
     """`model` under `rules`, which replace any that it had."""
     if model.parent is None:
         model = _as_class(model, _base(model)).clone()
-    return _as_class(model, _quantized_class(_Recipe(_base(model), rules)))
+    return _as_class(model, _quantized_class(_Lineage(_base(model), rules)))

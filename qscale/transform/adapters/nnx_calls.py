@@ -63,7 +63,7 @@ def _is_node(x: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Method(Program):
+class ModuleCall(Program):
     """A function of an NNX model. It gives its output, and the graph if it has changed that.
 
     Attributes:
@@ -83,7 +83,7 @@ class Method(Program):
     @classmethod
     def split(
         cls, function: Callable[..., Any], nodes: tuple[Any, ...], is_plain: bool
-    ) -> tuple["Method", Variables]:
+    ) -> tuple["ModuleCall", Variables]:
         """The program for a model and other nodes, and the values of their variables."""
         graph, state = nnx.flatten(nodes)
         found = _by_key(state)
@@ -186,7 +186,7 @@ def call_method(
 
     inputs = jax.tree.map(numbered, (args, dict(keywords)), is_leaf=_is_node)
     key = draw_key(model, rules) if key is None else key
-    program, variables = Method.split(method, tuple(nodes), is_plain=True)
+    program, variables = ModuleCall.split(method, tuple(nodes), is_plain=True)
     owners = {key: node_at(model, key[1:-1]) for key in variables if key[0] == RUNNING}
     frozen = {key for key, owner in owners.items() if getattr(owner, "use_running_average", False)}
     is_main = method.__name__ == "__call__" and not rules.prefix and not rules.is_layer

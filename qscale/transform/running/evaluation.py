@@ -12,7 +12,7 @@ from qscale.ops.notes import Claim, Packed, note_p
 from qscale.transform import actions, equations, tallies, views
 from qscale.transform.actions import Plan, Task
 from qscale.transform.equations import Body, Call, Control, Equation
-from qscale.transform.running import control, products, rounding, viewing, writes
+from qscale.transform.running import control, multiplying, rounding, viewing, writes
 from qscale.transform.running.entries import Entry, Results, Rewritten
 from qscale.transform.running.sites import PROBE, Context, Result, Site
 from qscale.transform.running.tracked import MASK, Tracked, floats, track
@@ -123,7 +123,7 @@ def _look_up(
 
 
 _SITES: dict[type, Any] = {
-    actions.Multiply: products.multiply,
+    actions.Multiply: multiplying.multiply,
     actions.Mask: _masked,
     actions.Unpack: _look_up,
 }
@@ -136,7 +136,7 @@ def _other(equation: Equation, task: Task, operands: list[Any], context: Context
         attend, has_codes = task.one(actions.Attend), any(track(x).is_packed for x in operands)
         dtypes = (equations.operand_type(equation, position).dtype for position in (0, 1))
         if (attend or has_codes) and all(jnp.issubdtype(x, jnp.floating) for x in dtypes):
-            return [products.of_activations(equation, attend, operands, context)], {}
+            return [multiplying.of_activations(equation, attend, operands, context)], {}
     elif call := equations.as_call(equation):
         if call.control not in _WITH_RULES or any(plan.tasks for plan in task.plans):
             return control.enter(_entry(equation, call, task, operands, context))
