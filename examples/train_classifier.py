@@ -120,7 +120,7 @@ def make_step(model: ConvNet, optimizer: optax.GradientTransformation) -> Callab
             )
             loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
             if FLAGS.size_budget and not model.config.empty:
-                budget = dict(weights=FLAGS.size_budget, strength=10.0, fill=True)
+                budget = dict(weights=FLAGS.size_budget, strength=30.0, fill=True)
                 loss += qscale.optim.size_penalty(model, current, images, **budget)
             return loss, changed
 

@@ -24,6 +24,7 @@ class Case:
         weight: The kernel's.
         channels: The output's axes along which the kernel's scale varies.
         rows: The output's axes along which the input's scale varies. None if it cannot move there.
+        places: Those axes, where they are not also what a scale of the cotangent leaves out.
     """
 
     layer: str
@@ -33,6 +34,7 @@ class Case:
     weight: Any
     channels: Any = (-1,)
     rows: Any = (0,)
+    places: Any = None
 
     def make(self, **options):
         owner, prefix = (qscale, "Quant") if options else (nn, "")
@@ -79,7 +81,7 @@ CASES = {
     # The window of 2 is padded by (1, 0), and by (0, 1) under "SAME".
     "conv_same_lower": conv(padding="SAME_LOWER", by_position=True),
     "conv_same_lower_odd": conv(kernel=(3, 3), padding="SAME_LOWER"),
-    "conv_pointwise": conv(kernel=(1, 1), by_position=True),
+    "conv_pointwise": dataclasses.replace(conv(kernel=(1, 1), by_position=True), places=(0, 1, 2)),
     "conv_explicit": conv(padding=[(2, 0), 1], by_position=True),
     "conv_explicit_ahead": conv(padding=[1, (0, 1)]),
     "conv_cropped": conv(padding=[(-1, 2), (0, -1)], by_position=True),
@@ -153,8 +155,8 @@ def expected_when_quantized(case, variables, x, weight, act, grad):
         quantized = lambda g, kept: reference.fake_quantize(g, grad, tuple(axes - kept))
         for_dx = quantized(g * along(w_scale, channels), rows), w_levels
         for_dw = quantized(g, channels), x_values
-        if case.rows is not None:
-            for_dw = quantized(g * along(x_scale, rows), channels), x_levels
+        if case.rows is not None or case.places:
+            for_dw = quantized(g * along(x_scale, case.places or rows), channels), x_levels
     dx = jax.jit(lambda g, w: jax.vjp(apply, x, w)[1](g)[0])(*for_dx)
     dw = jax.jit(lambda g, x: jax.vjp(apply, x, kernel)[1](g)[1])(*for_dw) * mask
     if weight == "binary":
