@@ -47,7 +47,7 @@ def mesh(kind=AxisType.Auto):
 def set_up(config, **options):
     layer, x = qscale.QuantDense(WIDTH, config=config, **options), normal(ROWS, WIDTH)
     variables = {"params": {"kernel": normal(WIDTH, WIDTH) / 20, "bias": normal(WIDTH)}}
-    if layer.config in RULES.values():
+    if layer.config in (RULES["ema"], RULES["learned"]):
         variables = qscale.calibrate(layer, variables, [x])
     return layer, variables, x, normal(ROWS, WIDTH, seed=9)
 
