@@ -152,7 +152,9 @@ class Embed(QuantModule, _EmbedShape):
         def in_floats(ids: Array) -> Array:
             shape = self.num_embeddings, self.features
             table = self.param("embedding", self.embedding_init, shape, self.param_dtype)
-            return lookup.embedding(ids, table, dtype=self.dtype)
+            # As in `nn.Embed`, it is the table in the layer's dtype that is quantized.
+            rounded = table.astype(self.dtype or table.dtype).astype(table.dtype)
+            return lookup.embedding(ids, rounded, dtype=self.dtype)
 
         return call_layer(self, Embed, in_floats, jnp.asarray(inputs), rng=rng)
 

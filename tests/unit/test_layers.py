@@ -1,3 +1,4 @@
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -108,5 +109,5 @@ class LayersTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "feature_group_count must divide 4 .* got 3"):
             unit.Conv(6, 3, feature_group_count=3).init(KEY, np.ones((4, 4)))
         packed = {"params": {"kernel": qscale.quantize(normal(16, 8), "int4", axis=0)}}
-        with self.assertRaisesRegex(ValueError, r"shape \(16, 8\), but the layer's is \(16, 4\)"):
+        with self.assertRaisesRegex(flax.errors.ScopeParamShapeError, r"\(16, 4\), but.*\(16, 8\)"):
             unit.Dense(4).apply(packed, normal(3, 16))

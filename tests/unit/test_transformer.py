@@ -85,7 +85,8 @@ class TransformerTest(parameterized.TestCase):
         model = Decoder(config="w8a8")
         variables, changed = random_variables(model, TOKENS), TOKENS.copy()
         layers = qscale.summary(model, variables, TOKENS).layers
-        self.assertEqual([layer.act for layer in layers if layer.kind == "dense"], ["int8"] * 7)
+        roles = [(layer.weight, layer.act) for layer in layers]
+        self.assertEqual(roles, [("int8", "")] + [("int8", "int8")] * 6)
         changed[0, 5:], changed[1:] = 31 - TOKENS[0, 5:], 0
         before, after = (jax.jit(model.apply)(variables, ids)[0] for ids in (TOKENS, changed))
         np.testing.assert_array_equal(before[:5], after[:5])
