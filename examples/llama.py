@@ -49,14 +49,28 @@ class Config:
 
 
 class KeysAndValues(NamedTuple):
-    """The cache of a stack of layers. Each array is `[layers, batch, heads, length, depth]`."""
+    """One layer's cache, or with a leading axis all the layers'.
 
-    keys: Array
-    values: Array
+    Each has the layout that its product reads, so that no token pays for a transpose.
+    """
+
+    keys: Array  # [batch, heads, depth, length]
+    values: Array  # [batch, heads, length, depth]
 
 
-Cache = list[KeysAndValues]
-"""One stack of all the layers if they are scanned, or else a stack of one for each."""
+Cache = KeysAndValues | list[KeysAndValues]
+"""Stacked if the layers are scanned, or else one for each layer."""
+
+
+def remember(
+    cache: Array, new: Array, start: tuple[ArrayLike, ...], layer: Array | None
+) -> tuple[Array, Array]:
+    """The cache with `new` at `start`, and this layer's part of it: all, if it is not stacked."""
+    if layer is None:
+        cache = jax.lax.dynamic_update_slice(cache, new, start)
+        return cache, cache
+    cache = jax.lax.dynamic_update_slice(cache, new[None], (layer, *start))
+    return cache, cache[layer]
 
 
 def frequencies(config: Config) -> np.ndarray:
@@ -89,7 +103,7 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, positions: Array, cache: KeysAndValues | None, layer: ArrayLike
+        self, x: Array, positions: Array, cache: KeysAndValues | None, layer: Array | None
     ) -> tuple[Array, KeysAndValues | None]:
         batch, time, width = x.shape
         heads, shared = self.config.num_attention_heads, self.config.num_key_value_heads
@@ -100,18 +114,15 @@ class Attention(nn.Module):
 
         angles = positions[:, None] * frequencies(self.config)
         queries = rotate(queries, angles).reshape(batch, time, shared, heads // shared, depth)
-        keys, values = rotate(keys, angles).swapaxes(1, 2), values.swapaxes(1, 2)
+        keys, values = rotate(keys, angles).transpose(0, 2, 3, 1), values.transpose(0, 2, 1, 3)
         key_positions = positions
         if cache is not None:
-            start = layer, 0, 0, positions[0], 0
-            cache = KeysAndValues(
-                jax.lax.dynamic_update_slice(cache.keys, keys[None], start),
-                jax.lax.dynamic_update_slice(cache.values, values[None], start),
-            )
-            keys, values = cache.keys[layer], cache.values[layer]
-            key_positions = jnp.arange(keys.shape[2])
+            all_keys, keys = remember(cache.keys, keys, (0, 0, 0, positions[0]), layer)
+            all_values, values = remember(cache.values, values, (0, 0, positions[0], 0), layer)
+            cache = KeysAndValues(all_keys, all_values)
+            key_positions = jnp.arange(keys.shape[-1])
 
-        scores = jnp.einsum("bthgk,bhsk->bhgts", queries, keys) / depth**0.5
+        scores = jnp.einsum("bthgk,bhks->bhgts", queries, keys) / depth**0.5
         is_visible = key_positions <= positions[:, None]
         weights = nn.softmax(jnp.where(is_visible, scores.astype(jnp.float32), -jnp.inf))
         mixed = jnp.einsum("bhgts,bhsk->bthgk", weights.astype(x.dtype), values)
@@ -131,13 +142,13 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """One layer, with the signature of a scan's body. `layer` is its place in the cache's stack."""
+    """One layer, with the signature of a scan's body. `layer` is its place in a stacked cache."""
 
     config: Config
 
     @nn.compact
     def __call__(
-        self, carry: tuple[Array, KeysAndValues | None], layer: ArrayLike, positions: Array
+        self, carry: tuple[Array, KeysAndValues | None], layer: Array | None, positions: Array
     ) -> tuple[tuple[Array, KeysAndValues | None], None]:
         x, cache = carry
         normed = nn.RMSNorm(self.config.rms_norm_eps, name="input_layernorm")(x)
@@ -173,7 +184,6 @@ class Llama(nn.Module):
         table = nn.Embed(config.vocab_size, config.hidden_size, name="embed_tokens")
         x = table(ids)
         positions = position + jnp.arange(ids.shape[1])
-        stacks = list(cache or [None] * layers)
         if self.scan:
             # The cache is carried, and so updated in place. Scanning over it would copy all of it.
             blocks = nn.scan(
@@ -182,27 +192,34 @@ class Llama(nn.Module):
                 split_rngs={"params": True},
                 in_axes=(0, nn.broadcast),
             )(config, name="layers")
-            (x, stacks[0]), _ = blocks((x, stacks[0]), jnp.arange(layers), positions)
+            (x, updated), _ = blocks((x, cache), jnp.arange(layers), positions)
         else:
+            updated = list(cache or [None] * layers)
             for i in range(layers):
-                (x, stacks[i]), _ = Block(config, name=f"layers_{i}")((x, stacks[i]), 0, positions)
+                block = Block(config, name=f"layers_{i}")
+                (x, updated[i]), _ = block((x, updated[i]), None, positions)
 
         x = nn.RMSNorm(config.rms_norm_eps, name="norm")(x)
         if config.tie_word_embeddings:
-            logits = table.attend(x)
+            # Not `table.attend`, whose transpose is slow for one token on a CPU with jax 0.12.
+            logits = jnp.einsum("btd,vd->btv", x, table.embedding)
         else:
             logits = linear("lm_head", "btd,dv->btv", config.hidden_size, config.vocab_size)(x)
-        return logits, None if cache is None else stacks
+        return logits, None if cache is None else updated
 
     @nn.nowrap
     def empty_cache(self, batch: int, length: int, dtype: Any = jnp.float32) -> Cache:
         """A cache with room for `length` tokens in each of `batch` sequences."""
+        heads, depth = self.config.num_key_value_heads, self.config.head_dim
         layers = self.config.num_hidden_layers
-        stacks, height = (1, layers) if self.scan else (layers, 1)
-        shape = height, batch, self.config.num_key_value_heads, length, self.config.head_dim
-        return [
-            KeysAndValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(stacks)
-        ]
+
+        def zeros(*stack: int) -> KeysAndValues:
+            return KeysAndValues(
+                keys=jnp.zeros((*stack, batch, heads, depth, length), dtype),
+                values=jnp.zeros((*stack, batch, heads, length, depth), dtype),
+            )
+
+        return zeros(layers) if self.scan else [zeros() for _ in range(layers)]
 
 
 _SUPPORTED = {
