@@ -21,9 +21,6 @@ CPU_MAX_DROPS_NAN = _VERSION < (0, 12)
 CPU_SLOW_TRANSPOSED_INT8 = _VERSION < (0, 12)
 """Whether the CPU backend is slower in int8 than in floats where rows are contracted."""
 
-CPU_FUSES_UNPACKING = _VERSION >= (0, 12)
-"""Whether the CPU backend vectorizes a long sum whose terms unpack codes from words."""
-
 CUDA_DOUBLES_8_BIT_SUMS = _VERSION < (0, 12, 2)
 """Whether XLA may give an 8-bit product a tile of 16 terms on CUDA.
 

@@ -52,3 +52,24 @@ def after(saved: T, cotangent: Array) -> tuple[T, Array]:
     if compat.CPU_IGNORES_BARRIERS and cotangent.size:
         return lax.platform_dependent(saved, cotangent, cpu=loop, default=barrier)
     return barrier(saved, cotangent)
+
+
+def unfused(x: Array) -> Array:
+    """The identity, across which the CPU backend fuses nothing."""
+    return _empty_loop(x) if compat.CPU_IGNORES_BARRIERS else lax.optimization_barrier(x)
+
+
+@jax.custom_batching.custom_vmap
+def _true_after(x: Array) -> Array:
+    """True, which XLA takes to depend on `x`. It is one value under `vmap` too."""
+    first = x[(0,) * x.ndim]
+    return ~((first > 0) & (first < 0))
+
+
+_true_after.def_vmap(lambda count, is_mapped, x: (_true_after(x) if count else jnp.bool(1), False))
+
+
+def gated(values: T, x: Array) -> T:
+    """The identity, with no leaf available before the non-empty `x` is. It fuses, with no copy."""
+    is_ready = _true_after(lax.stop_gradient(x))
+    return jax.tree.map(lambda leaf: jnp.where(is_ready, leaf, jnp.zeros((), leaf.dtype)), values)

@@ -68,6 +68,34 @@ def unpack(words: Array, bits: int, axis: int, length: int) -> Array:
     return sum(planes[1:], planes[0])
 
 
+def run_length(bits: int, word: DTypeLike) -> int:
+    """The fewest codes that fill whole words in every plane."""
+    return jnp.iinfo(word).bits // min(width for _, width in _planes(bits))
+
+
+def unpack_strand(words: Array, bits: int, length: int, strand: Array, axis: int) -> Array:
+    """The uint32 code at position `strand` of each run along axis 1 of [outer, words, inner].
+
+    The result has a new axis at `axis`, along which `strand` may vary.
+    """
+    run = run_length(bits, words.dtype)
+    runs, planes, offset = ceil_divide(length, run), [], 0
+    for start, width in _planes(bits):
+        count, size = run_length(width, words.dtype), packed_length(length, width, words.dtype)
+        plane, in_run = words[:, offset : offset + size].astype(jnp.uint32), run // count
+        plane = jnp.pad(plane, ((0, 0), (0, runs * in_run - size), (0, 0)))
+        plane = plane.reshape(len(plane), runs, in_run, -1)
+        word = jnp.expand_dims(plane[:, :, 0], axis)
+        for later in range(1, in_run):
+            word = jnp.where(
+                strand // count == later, jnp.expand_dims(plane[:, :, later], axis), word
+            )
+        codes = (word >> (strand % count * width)) & (2**width - 1)
+        planes.append(codes << start if start else codes)
+        offset += size
+    return sum(planes[1:], planes[0])
+
+
 def pack_mask(mask: Array) -> Array:
     """One bit for each boolean, in bytes along the last axis."""
     mask = jnp.atleast_1d(mask)

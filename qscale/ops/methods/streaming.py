@@ -1,235 +1,144 @@
-"""A few rows times a large quantized kernel, on the CPU.
+"""Rows times a packed kernel of any format and layout, on the CPU.
 
-Dequantizing the whole kernel would cost ten times the product. Here int8 levels meet int8 codes as
-they are. Float rows stay floats, and the codes are expanded in registers or a slab at a time.
+For a few rows the codes are expanded in registers, and the kernel's floats never exist. For more,
+they are expanded a slab of columns at a time, for XLA's own product.
 """
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qscale import compat
-from qscale.numerics import packing
-from qscale.numerics.formats import Integer, Table, nan_unless
-from qscale.numerics.groups import Groups, is_known
-from qscale.numerics.qarray import Coded, QArray, full_step
-from qscale.numerics.scales import Scale
-from qscale.ops.methods.job import Job, is_bare
+from qscale.numerics import fence
+from qscale.numerics.columns import INNER, OUTER, Columns, Whole, as_columns, has_columns
+from qscale.numerics.groups import ceil_divide, is_known
+from qscale.numerics.qarray import Coded
+from qscale.ops.methods.job import Job
 from qscale.ops.methods.narrow import fits_int32
 from qscale.ops.sharding import vary_like
 
-_SLAB = 128
-# XLA vectorizes an unrolled sum of this many terms, and not a reduction over them.
-_UNROLL = 32
-# Each row of an unrolled sum expands the codes again.
-_MOST_UNROLLED_ROWS = 3 if compat.CPU_FUSES_UNPACKING else 1
+# Each row expands the codes again, so with more rows it is cheaper to write the floats out.
+_MOST_ROWS_IN_REGISTERS = 4
+# Below this many weights, a sum in registers is not worth the time that it takes to compile.
+_FEWEST_WEIGHTS = 2**16
+# A slab's floats, or its partial sums, stay in the cache.
+_SLAB_BYTES = 2**22
+# XLA repacks a product's right operand at each call. Up to here, that is best left to the rows.
+_MOST_ROWS_ON_THE_RIGHT = 64
 
+_LAST_BY_SECOND = ((1,), (1,)), ((), ())
 
-def _rows(job: Job) -> int:
-    return math.prod(job.a.shape) // job.length
+Product = Callable[[Array, Columns], Array]
+"""[rows, length] times some columns, as [rows, outer, inner]."""
 
 
 def applies(job: Job) -> bool:
-    """Whether the methods here can do the job, and are the fastest way to."""
-    product, b = job.product, job.b
-    if not (job.can_loop and product.is_matmul and is_known(*job.a.shape, *b.shape)):
+    """Whether `multiply` can do the job, and the kernel is large enough to gain."""
+    product, kernel = job.product, job.b
+    if not (job.can_loop and product.is_dot and is_known(*job.a.shape, *kernel.shape)):
         return False
-    if b.groups.axes != product.rhs.axes_missing_from(product.out):
-        return False
-    whole_slabs = b.groups.length % _slab_length(b.groups) == 0
-    if not (b.format.native or (b.format.bits in (1, 2, 4) and whole_slabs)):
-        return False
-    rows, size = _rows(job), math.prod(b.shape)
-    # Past 32 MiB, a dequantized kernel is fresh memory from the system at every call.
-    huge = size >= 2**23 and rows <= 512 and not job.on_int8
-    return huge or (size >= 2**19 and rows <= 64)
+    shared = tuple(a for a, label in enumerate(product.rhs.labels) if label in product.lhs.labels)
+    sums_its_rows = kernel.groups.axes == shared == product.rhs.axes_missing_from(product.out)
+    return sums_its_rows and has_columns(kernel) and math.prod(kernel.shape) >= _FEWEST_WEIGHTS
 
 
-def _has_plain_levels(kernel: Coded) -> bool:
-    """Whether the codes are the levels, and no scale is left to apply."""
-    return is_bare(kernel) and kernel.scale.zero_point is None
+def _in_registers(x: Array, kernel: Columns) -> Array:
+    # XLA vectorizes an elementwise sum of strands, if nothing before or after is fused with it.
+    strands = kernel.strands_of(x)
+    strands = fence.unfused(strands.ravel()).reshape(strands.shape)
+    gated = fence.gated(kernel.in_bytes(), x)
+    if isinstance(kernel, Whole):  # Nor does it where several strands each slice a scan's stack.
+        codes, _ = lax.optimization_barrier((kernel.codes, strands))
+        gated = dataclasses.replace(gated, codes=codes)
+    kernel = gated
+    partial = fence.unfused(kernel.partial_sums(strands))
+    outer, inner = kernel.shape
+    if inner > 1:
+        return partial.sum(2)
+    partial = partial.reshape(len(x) * outer, -1)
+    return (partial @ jnp.ones(partial.shape[1], x.dtype)).reshape(len(x), outer, 1)
 
 
-def can_unroll(job: Job) -> bool:
-    """Whether `unrolled` applies."""
-    if not applies(job) or _rows(job) > _MOST_UNROLLED_ROWS:
-        return False
-    kernel = job.b
-    format, groups = kernel.format, kernel.groups
-    if groups.length % _UNROLL or kernel.scale.zero_point is not None:
-        return False
-    if format.native:
-        return isinstance(format, Integer) and _has_plain_levels(kernel)
-    decodes_by_arithmetic = format.bits == 4 and not isinstance(format, Table)
-    usual_word = packing.word_dtype(groups.length, format.bits)
-    word = usual_word if kernel.codes is None else kernel.codes.dtype
-    whole_runs = (groups.block or _UNROLL) % _UNROLL == 0 and word == jnp.uint32
-    return compat.CPU_FUSES_UNPACKING and decodes_by_arithmetic and whole_runs
+def _dot(x: Array, kernel: Array) -> Array:
+    """[rows, length] times [outer, length, inner], in floats or in int8."""
+    dtype = jnp.int32 if x.dtype == jnp.int8 else x.dtype
+    if kernel.shape[INNER] == 1 and len(x) <= _MOST_ROWS_ON_THE_RIGHT:
+        sums = lax.dot_general(kernel[..., 0], x, _LAST_BY_SECOND, preferred_element_type=dtype)
+        return lax.optimization_barrier(sums).T[..., None]  # Or XLA would swap them back.
+    return lax.dot_general(x, kernel, _LAST_BY_SECOND, preferred_element_type=dtype)
 
 
-def can_run_in_int8(job: Job) -> bool:
-    """Whether `in_int8` applies."""
-    if not (applies(job) and fits_int32(job)):
-        return False
-    x, kernel = job.a, job.b
-    if not (is_bare(x) and x.levels.dtype == jnp.int8):
-        return False
-    if kernel.format.native:
-        return kernel.format.native == jnp.int8 and _has_plain_levels(kernel)
-    one_scale_a_slab = kernel.groups.block in (None, _slab_length(kernel.groups, _rows(job)))
-    return kernel.levels.dtype == jnp.int8 and one_scale_a_slab
+def _in_memory(x: Array, kernel: Columns) -> Array:
+    x, values = fence.gated(kernel.in_bytes(), x).expanded(x)
+    outer, inner = kernel.shape
+    return _dot(x, lax.optimization_barrier(values).reshape(outer, -1, inner))
 
 
-def is_one_row_by_words(job: Job) -> bool:
-    """Whether `unrolled` applies to a single row and packed words, where it beats `in_int8`."""
-    return can_unroll(job) and _rows(job) == 1 and not job.b.format.native
+def _by_slabs(product: Product, most_weights: int, x: Array, kernel: Columns) -> Array:
+    """`product`, for as many columns at a time as hold `most_weights`."""
+    if kernel.size <= most_weights:
+        return product(x, kernel)
+    outer, inner = kernel.shape
+    axis, columns = (OUTER, outer) if outer >= inner else (INNER, inner)
+    even_share = ceil_divide(columns, ceil_divide(kernel.size, most_weights))
+    size = min(ceil_divide(even_share, 16) * 16, columns)
+
+    def step(index: Array, sums: Array) -> Array:
+        start = jnp.minimum(index * size, columns - size)  # The last slab overlaps.
+        part = product(x, kernel.slab(start, size, axis))
+        return lax.dynamic_update_slice_in_dim(sums, part, start, max(axis, 1))
+
+    dtype = jnp.int32 if x.dtype == jnp.int8 else x.dtype
+    zeros = vary_like(jnp.zeros((len(x), outer, inner), dtype), x, kernel)
+    return lax.fori_loop(0, ceil_divide(columns, size), step, zeros)
 
 
-def _slab_length(groups: Groups, rows: int = 1) -> int:
-    """One block if that lets few rows run in int8. More rows want fewer passes over their sums."""
-    longest = math.gcd(groups.length, 4 * _SLAB)
-    return math.lcm(_SLAB, groups.block or longest, longest if rows > 64 else 1)
+def _in_floats(x: Array, kernel: Columns) -> Array:
+    rows = len(x)
+    if rows <= _MOST_ROWS_IN_REGISTERS:
+        return _by_slabs(_in_registers, 4 * _SLAB_BYTES // rows, x, kernel)
+    return _by_slabs(_in_memory, _SLAB_BYTES // 4, x, kernel)
 
 
-def _as_matrix(b: Coded) -> QArray:
-    """The packed kernel, with its contracted axes merged and its other axes merged."""
-    length, packed = b.groups.length, b.pack()
-    columns = math.prod(b.shape) // length
-    groups = Groups((length, columns), (0,), b.groups.block or "axis")
-
-    def per_group(x: Array) -> Array:
-        return jnp.broadcast_to(x.reshape(groups.scale_shape[0], -1), groups.scale_shape)
-
-    codes = packed.codes.reshape((columns, length) if b.format.native else (-1, columns))
-    scale, zero_point = jax.tree.map(per_group, (packed.scale, packed.zero_point))
-    dtype = jnp.dtype(jnp.float32)
-    return QArray(codes, scale, zero_point, packed.tensor_scale, b.format, groups, dtype)
+def _in_int8(levels: Array, kernel: Columns) -> Array:
+    if len(levels) == 1:  # XLA's int8 product has only a scalar loop for that.
+        return _in_floats(levels.astype(jnp.float32), kernel)
+    if isinstance(kernel, Whole):
+        return _dot(levels, lax.optimization_barrier(kernel.codes)).astype(jnp.float32)
+    return _by_slabs(_in_memory, _SLAB_BYTES, levels, kernel).astype(jnp.float32)
 
 
-def _slab(
-    kernel: QArray, shape: tuple[int, int], codes: Array, scale: Array | None, zero: Array | None
-) -> Coded:
-    groups = dataclasses.replace(kernel.groups, shape=shape)
-    return dataclasses.replace(
-        kernel, codes=codes, scale=scale, zero_point=zero, groups=groups
-    ).unpack()
+def _mapping_to_rows(product: Product) -> Product:
+    """Under `vmap`, more examples are more rows, and so do not each expand the kernel."""
+    mapped = jax.custom_batching.custom_vmap(product)
+
+    @mapped.def_vmap
+    def rule(count: int, is_mapped: list, x: Array, kernel: Columns) -> tuple[Array, bool]:
+        if any(jax.tree.leaves(is_mapped[1])) or not (is_known(count) and count):
+            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_mapped))
+            return jax.vmap(product, axes)(x, kernel), True
+        sums = mapped(x.reshape(-1, x.shape[-1]), kernel)
+        return sums.reshape(*x.shape[:2], *kernel.shape), True
+
+    return mapped
 
 
-def _by_columns(x: Array, kernel: QArray) -> Array:
-    """For codes that are stored [columns, length]."""
-
-    def column(leaves: tuple[Array, Array | None, Array | None]) -> Array:
-        codes = lax.bitcast_convert_type(leaves[0], kernel.codes.dtype)
-        slab = _slab(kernel, (kernel.shape[0], 1), codes, *leaves[1:])
-        if is_fp8:
-            levels = kernel.format.decode(leaves[0].astype(jnp.int32)).T
-            levels = nan_unless(jnp.abs(levels) <= kernel.format.high, levels)
-            slab = dataclasses.replace(slab, levels=levels)
-        return slab.values(x.dtype)[:, 0] @ x.T
-
-    # As bytes, since XLA slices and converts fp8 one element at a time.
-    is_fp8 = kernel.format.holds_nan and kernel.format.bits == 8
-    codes = lax.bitcast_convert_type(kernel.codes, jnp.uint8) if is_fp8 else kernel.codes
-    scales = jax.tree.map(lambda s: s.T[..., None], (kernel.scale, kernel.zero_point))
-    return lax.map(column, (codes[:, None], *scales), batch_size=_SLAB).T
-
-
-def _by_rows(x: Array, rows: int, kernel: QArray) -> Array:
-    """For codes that are stored [words, columns]. Only the first `rows` of x count."""
-    (length, columns), size = kernel.shape, _slab_length(kernel.groups, rows)
-    scales = kernel.scale, kernel.zero_point
-
-    def in_steps(leaf: Array) -> Array:
-        return leaf.reshape(length // size, -1, columns)
-
-    def step(total: Array, inputs: Any) -> tuple[Array, None]:
-        part, codes, block_scales = inputs
-        slab = _slab(kernel, (size, columns), codes, *(block_scales or scales))
-        if part.dtype != jnp.int8:
-            return total + part @ slab.values(part.dtype), None
-        sums = jnp.matmul(part, slab.levels, preferred_element_type=jnp.int32)[:rows]
-        sums = sums.astype(total.dtype)
-        return total + (sums if slab.step is None else sums * slab.step), None
-
-    parts = x.reshape(len(x), length // size, size).swapaxes(0, 1)
-    block_scales = jax.tree.map(in_steps, scales) if kernel.groups.block else None
-    dtype = jnp.float32 if x.dtype == jnp.int8 else x.dtype
-    zeros = vary_like(jnp.zeros((rows, columns), dtype), x, kernel)
-    return lax.scan(step, zeros, (parts, in_steps(kernel.codes), block_scales))[0]
-
-
-def _add_up(terms: list[Array]) -> Array:
-    return sum(terms[1:], terms[0])
-
-
-def _unrolled_bytes(x: Array, kernel: QArray) -> Array:
-    """For codes that are stored [columns, length]. Each lane of a vector keeps a sum of its own."""
-    length, columns = kernel.shape
-    vectors = length // _UNROLL
-    count = max(n for n in range(1, _UNROLL + 1) if vectors % n == 0)
-    codes = kernel.codes.reshape(1, columns, -1, count, _UNROLL)
-    x = x.reshape(len(x), 1, -1, count, _UNROLL)
-    lanes = _add_up([x[..., i, :] * codes[..., i, :].astype(x.dtype) for i in range(count)])
-    # Fused with what follows, the sum would not be vectorized.
-    lanes = lax.optimization_barrier(lanes).reshape(len(x), columns, -1)
-    return lanes @ jnp.ones(lanes.shape[-1], x.dtype)
-
-
-def _unrolled_words(x: Array, kernel: QArray) -> Array:
-    """For 4-bit codes that are stored [words, columns]. Each run of inputs keeps a sum."""
-    length, columns = kernel.shape
-    words = kernel.codes.reshape(1, length // _UNROLL, -1, columns)
-    x = x.reshape(len(x), -1, _UNROLL, 1)
-
-    def term(i: int) -> Array:
-        codes = (words[:, :, i // 8] >> (i % 8 * 4)).astype(jnp.int32) & 15
-        return x[:, :, i] * kernel.format.decode(codes).astype(x.dtype)
-
-    runs = _add_up([term(i) for i in range(_UNROLL)])
-    step = full_step(Scale(kernel.scale, None, kernel.tensor_scale), Groups((), ()))
-    if step is not None:
-        runs_in_block = (kernel.groups.block or length) // _UNROLL
-        runs *= jnp.repeat(step.astype(x.dtype), runs_in_block, 0)[None, : runs.shape[1]]
-    return lax.optimization_barrier(runs).sum(1)
-
-
-def _in_int8(levels: Array, kernel: QArray) -> Array:
-    rows = len(levels)
-    # A single row would take a scalar loop, so it gets a twin.
-    x = jnp.pad(levels, ((0, int(rows == 1)), (0, 0)))
-    if not kernel.format.native:
-        return _by_rows(x, rows, kernel)
-    # The right operand is repacked at every call, so the kernel goes left. Without the barrier XLA
-    # would swap them back.
-    sums = lax.dot_general(kernel.codes, x, (((1,), (1,)), ((), ())), None, jnp.int32)
-    return lax.optimization_barrier(sums).T[:rows]
-
-
-def _float_rows(job: Job) -> Array:
-    dtype = job.wide_dtype
-    x = job.a.values(dtype) if isinstance(job.a, Coded) else job.a.astype(dtype)
-    return x.reshape(-1, job.length)
-
-
-def in_int8(job: Job) -> Array:
-    """The sums, with the activation's levels meeting the kernel's as they are."""
-    kernel = _as_matrix(job.b)
-    return _in_int8(job.a.levels.reshape(-1, job.length), kernel).reshape(job.product.out.shape)
-
-
-def unrolled(job: Job) -> Array:
-    """The float sums, with the codes expanded in registers."""
-    kernel, x = _as_matrix(job.b), _float_rows(job)
-    sums = _unrolled_bytes(x, kernel) if kernel.format.native else _unrolled_words(x, kernel)
-    return sums.reshape(job.product.out.shape)
-
-
-def in_slabs(job: Job) -> Array:
-    """The float sums, with the kernel dequantized a slab at a time."""
-    kernel, x = _as_matrix(job.b), _float_rows(job)
-    sums = _by_columns(x, kernel) if kernel.format.native else _by_rows(x, len(x), kernel)
-    return sums.reshape(job.product.out.shape)
+def multiply(job: Job) -> Array:
+    """The sums."""
+    product, x, kernel = job.product, job.a, job.b
+    if job.on_int8 and fits_int32(job):
+        method, x = _in_int8, x.levels
+    else:
+        x = x.values(job.wide_dtype) if isinstance(x, Coded) else x.astype(job.wide_dtype)
+        method = _in_floats
+    left, right = product.lhs.labels, product.rhs.labels
+    rows, summed = [a for a in left if a not in right], [a for a in right if a in left]
+    x = lax.transpose(x, [left.index(label) for label in rows + summed])
+    sums = _mapping_to_rows(method)(x.reshape(-1, job.length), as_columns(kernel))
+    order = rows + [label for label in right if label not in left]
+    sizes = dict(zip(product.out.labels, product.out.shape))
+    sums = sums.reshape([sizes[label] for label in order])
+    return lax.transpose(sums, [order.index(label) for label in product.out.labels])

@@ -40,11 +40,7 @@ class Method(NamedTuple):
 
 TABLE = (
     Method((CPU,), xnor.applies, xnor.multiply),
-    Method(
-        (CPU,), streaming.can_run_in_int8, streaming.in_int8, unless=streaming.is_one_row_by_words
-    ),
-    Method((CPU,), streaming.can_unroll, streaming.unrolled),
-    Method((CPU,), streaming.applies, streaming.in_slabs),
+    Method((CPU,), streaming.applies, streaming.multiply),
     Method((CPU,), narrow.is_int8_dot, narrow.int8_dot, unless=narrow.is_slow_on_cpu),
     Method((CPU,), experts.applies, experts.multiply, unless=narrow.is_slow_on_cpu),
     Method((CPU,), floats.sums_over_batch_axes, floats.over_flat_rows),
