@@ -9,7 +9,7 @@ import abc
 import dataclasses
 import functools
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,6 @@ _LANES = 16  # The floats in the widest vector register.
 def _table(format: Format) -> np.ndarray:
     """The level of each bit pattern."""
     patterns = np.arange(2**format.bits, dtype=np.uint8)
-    if format.native:
-        return patterns.view(format.native).astype(np.float32)
     with jax.ensure_compile_time_eval():
         return np.asarray(format.decode(jnp.asarray(patterns, jnp.int32)), np.float32)
 
@@ -57,13 +55,24 @@ def _in_place(format: Integer, words: Array, strand: Array) -> Array:
     return as_float(field ^ zero) - as_float(zero)
 
 
+def _from_fp8(format: Format, patterns: Array) -> Array:
+    """By way of float16, which the CPU converts in one instruction. e5m2 is its upper byte."""
+    bits = patterns.astype(jnp.uint16)
+    as_float = lambda bits: lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32)
+    if format.native == jnp.float8_e5m2:
+        return as_float(bits << 8)
+    sign, magnitude = bits & 0x80, bits & 0x7F
+    is_nan = (magnitude + 1) & 0x80  # It lands on the fifth bit of the exponent.
+    return as_float(sign << 8 | (is_nan | magnitude) << 7) * 2**8  # The biases differ by 8.
+
+
 def _padded(x: Array, length: int) -> Array:
     """`x` with zeros that bring its axis 1 to `length`."""
     widths = [(0, length - size if axis == 1 else 0) for axis, size in enumerate(x.shape)]
     return jnp.pad(x, widths) if x.shape[1] < length else x
 
 
-def _static() -> dataclasses.Field:
+def _static() -> Any:
     return dataclasses.field(metadata={"static": True})
 
 
@@ -72,7 +81,7 @@ class Columns(abc.ABC):
     """A kernel [outer, length, inner], whose middle axis is summed over.
 
     Attributes:
-        codes: [outer, words, inner].
+        codes: [outer, words, inner], or as a subclass says.
         step: float32 [outer, blocks, inner], or None.
         zero_point: Likewise.
         format: The format of one code.
@@ -83,14 +92,14 @@ class Columns(abc.ABC):
     codes: Array
     step: Array | None
     zero_point: Array | None
-    format: Format = _static()  # type: ignore[assignment]
-    length: int = _static()  # type: ignore[assignment]
-    block: int | None = _static()  # type: ignore[assignment]
+    format: Format = _static()
+    length: int = _static()
+    block: int | None = _static()
 
     @property
+    @abc.abstractmethod
     def shape(self) -> tuple[int, int]:
         """(outer, inner)."""
-        return self.codes.shape[OUTER], self.codes.shape[INNER]
 
     @property
     def size(self) -> int:
@@ -98,17 +107,18 @@ class Columns(abc.ABC):
         return math.prod(self.shape) * self.length
 
     @property
-    def _is_fp8(self) -> bool:
+    def is_fp8(self) -> bool:
+        """Whether its codes are 8-bit floats."""
         return self.format.holds_nan and self.format.bits == 8
 
     def slab(self, start: Array, size: int, axis: int) -> Self:
         """`size` columns along `OUTER` or `INNER`."""
         cut = lambda part: lax.dynamic_slice_in_dim(part, start, size, axis)
-        return jax.tree.map(cut, self.in_bytes())
+        return jax.tree.map(cut, self)
 
     def in_bytes(self) -> Self:
         """With fp8 codes as their bit patterns. XLA moves fp8 by converting each element twice."""
-        if not self._is_fp8:
+        if not self.is_fp8:
             return self
         return dataclasses.replace(self, codes=lax.bitcast_convert_type(self.codes, jnp.uint8))
 
@@ -129,6 +139,10 @@ class Columns(abc.ABC):
 @dataclasses.dataclass(frozen=True)
 class InWords(Columns):
     """Codes that are packed into words. A *run* is the fewest codes that fill whole words."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[OUTER], self.codes.shape[INNER]
 
     @property
     def _run(self) -> int:
@@ -154,7 +168,7 @@ class InWords(Columns):
         elif format.bits in (1, 2, 4):
             levels = _in_place(format, jnp.expand_dims(words.astype(jnp.uint32), axis), strand)
         else:
-            levels = _in_place(format, patterns(strand, axis), np.uint32(0))
+            levels = _in_place(format, patterns(strand, axis), jnp.uint32(0))
         if self.zero_point is not None:
             levels -= self._for_each_run(self.zero_point, axis).astype(levels.dtype)
         return levels.astype(dtype)
@@ -169,13 +183,16 @@ class InWords(Columns):
         return jnp.moveaxis(self._in_runs(x), -1, 0)[:, :, None, :, None]
 
     def partial_sums(self, strands: Array) -> Array:
-        levels = (self._levels(np.uint32(i), 0, strands.dtype) for i in range(self._run))
+        # Each row decodes for itself. XLA would write a lookup that rows share to memory.
+        positions = (jnp.full((strands.shape[1], 1, 1, 1), i, jnp.uint32) for i in range(self._run))
+        levels = (self._levels(position, 0, strands.dtype) for position in positions)
         return self._scaled(functools.reduce(jnp.add, map(jnp.multiply, strands, levels)), 0)
 
     def expanded(self, x: Array) -> tuple[Array, Array]:
         # The innermost axis of the values must be one along which the words lie.
         axis = 1 if self.shape[1] == 1 else 2
-        strands = lax.broadcasted_iota(jnp.uint32, np.insert([1, 1, 1], axis, self._run), axis)
+        shape = [self._run if a == axis else 1 for a in range(4)]
+        strands = lax.broadcasted_iota(jnp.uint32, shape, axis)
         values = self._scaled(self._levels(strands, axis, x.dtype), axis)
         return jnp.moveaxis(self._in_runs(x), -1, axis).reshape(len(x), -1), values
 
@@ -183,7 +200,11 @@ class InWords(Columns):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Whole(Columns):
-    """Codes that fill a dtype, as [columns, length, 1]. A strand is a stretch of each column."""
+    """Codes that fill a dtype, as [columns, length]. A strand is a stretch of each column."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), 1
 
     @property
     def _units(self) -> int:
@@ -191,7 +212,6 @@ class Whole(Columns):
         return ceil_divide(self.length, self.block or 1)
 
     def _in_units(self, x: Array) -> Array:
-        x = x.reshape(len(x), self.length)
         if self.block is None:
             return x
         return _padded(x, self._units * self.block).reshape(len(x), self._units, self.block)
@@ -199,7 +219,7 @@ class Whole(Columns):
     def _values(self, stretch: slice, dtype: DTypeLike) -> Array:
         """[columns, codes] or [columns, blocks, block]."""
         codes = self._in_units(self.in_bytes().codes)[:, stretch]
-        values = _looked_up(self.format, codes) if self._is_fp8 else codes.astype(jnp.float32)
+        values = _from_fp8(self.format, codes) if self.is_fp8 else codes.astype(jnp.float32)
         of_stretch = lambda part: part[:, stretch] if self.block else part[:, 0]
         if self.zero_point is not None:
             values -= of_stretch(self.zero_point)
@@ -218,10 +238,11 @@ class Whole(Columns):
     def strands_of(self, x: Array) -> Array:
         x, stretches = self._in_units(x), self._stretches()
         size = stretches[0].stop
-        strands = [x[:, stretch] for stretch in stretches]
         if overlap := len(stretches) * size - self._units:
-            strands[-1] = strands[-1].at[:, :overlap].set(0)
-        return jnp.stack(strands)[:, :, None]
+            before_last = (len(stretches) - 1) * size
+            head, tail = x[:, :before_last], x[:, before_last:]
+            x = jnp.concatenate([_padded(head, before_last + overlap), tail], 1)
+        return x.reshape(len(x), -1, 1, size, *x.shape[2:]).swapaxes(0, 1)
 
     def partial_sums(self, strands: Array) -> Array:
         values = (self._values(stretch, strands.dtype)[None] for stretch in self._stretches())
@@ -254,8 +275,8 @@ def as_columns(kernel: Coded) -> Columns:
         return part.swapaxes(1, 2).reshape(outer * inner, -1, 1) if format.native else part
 
     step = full_step(kernel.scale, Groups((), ()))
-    scales = jax.tree.map(per_group, (step, kernel.scale.zero_point))
-    statics = format, groups.length, groups.block
-    if not format.native:
-        return InWords(codes.reshape(outer, -1, inner), *scales, *statics)
-    return Whole(codes.reshape(outer * inner, -1, 1), *scales, *statics)
+    step, zero_point = jax.tree.map(per_group, (step, kernel.scale.zero_point))
+    rest = step, zero_point, format, groups.length, groups.block
+    if format.native:
+        return Whole(codes.reshape(outer * inner, -1), *rest)
+    return InWords(codes.reshape(outer, -1, inner), *rest)

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from qscale import compat
 from qscale.numerics.groups import ceil_divide, is_known
 from qscale.numerics.qarray import Coded
+from qscale.ops import cpu
 from qscale.ops.bilinear import Pass, Tensor
 from qscale.ops.methods.job import Job
 from qscale.ops.primitives import Conv, is_default_precision
@@ -19,6 +20,9 @@ from qscale.ops.primitives import Conv, is_default_precision
 _LONGEST_INT8_SUM = 2**31 // 128**2 - 1
 # Fast fp8 accumulation drops low bits of each term, so its error grows with the sum's length.
 _LONGEST_FAST_FP8_SUM = 8192
+_MOST_ROWS_BOUND_BY_MEMORY = 64
+# From here on, int8 loses little even without VNNI, and an operand's floats would cost much memory.
+_LARGE_OPERAND = 2**20
 
 
 class _Levels(NamedTuple):
@@ -82,9 +86,18 @@ def is_int8_dot(job: Job) -> bool:
     return job.on_int8 and job.product.is_dot and is_known(job.length)
 
 
+def is_slow_without_vnni(rows: int) -> bool:
+    """Whether this CPU is slower in int8 than in floats. On few rows, both wait for memory."""
+    return rows > _MOST_ROWS_BOUND_BY_MEMORY and cpu.lacks_int8_sums()
+
+
 def is_slow_on_cpu(job: Job) -> bool:
-    """Whether the CPU is slower in int8 than in floats."""
-    return job.product.target == "rhs" and compat.CPU_SLOW_TRANSPOSED_INT8
+    """Whether the CPU should take floats in place of int8."""
+    if job.product.target == "rhs":
+        return compat.CPU_SLOW_TRANSPOSED_INT8
+    left, right = math.prod(job.a.shape), math.prod(job.b.shape)
+    is_small = is_known(left, right) and max(left, right) < _LARGE_OPERAND
+    return is_small and is_slow_without_vnni(left // job.length)
 
 
 def fits_int32(job: Job) -> bool:

@@ -5,19 +5,21 @@ they are expanded a slab of columns at a time, for XLA's own product.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from qscale.numerics import fence
 from qscale.numerics.columns import INNER, OUTER, Columns, Whole, as_columns, has_columns
 from qscale.numerics.groups import ceil_divide, is_known
 from qscale.numerics.qarray import Coded
 from qscale.ops.methods.job import Job
-from qscale.ops.methods.narrow import fits_int32
+from qscale.ops.methods.narrow import fits_int32, is_slow_without_vnni
 from qscale.ops.sharding import vary_like
 
 # Each row expands the codes again, so with more rows it is cheaper to write the floats out.
@@ -29,7 +31,7 @@ _SLAB_BYTES = 2**22
 # XLA repacks a product's right operand at each call. Up to here, that is best left to the rows.
 _MOST_ROWS_ON_THE_RIGHT = 64
 
-_LAST_BY_SECOND = ((1,), (1,)), ((), ())
+_SECOND_AXES = ((1,), (1,)), ((), ())
 
 Product = Callable[[Array, Columns], Array]
 """[rows, length] times some columns, as [rows, outer, inner]."""
@@ -62,13 +64,21 @@ def _in_registers(x: Array, kernel: Columns) -> Array:
     return (partial @ jnp.ones(partial.shape[1], x.dtype)).reshape(len(x), outer, 1)
 
 
+def _sum_dtype(x: Array) -> DTypeLike:
+    return jnp.int32 if x.dtype == jnp.int8 else x.dtype
+
+
 def _dot(x: Array, kernel: Array) -> Array:
     """[rows, length] times [outer, length, inner], in floats or in int8."""
-    dtype = jnp.int32 if x.dtype == jnp.int8 else x.dtype
-    if kernel.shape[INNER] == 1 and len(x) <= _MOST_ROWS_ON_THE_RIGHT:
-        sums = lax.dot_general(kernel[..., 0], x, _LAST_BY_SECOND, preferred_element_type=dtype)
-        return lax.optimization_barrier(sums).T[..., None]  # Or XLA would swap them back.
-    return lax.dot_general(x, kernel, _LAST_BY_SECOND, preferred_element_type=dtype)
+    dot = functools.partial(
+        lax.dot_general, dimension_numbers=_SECOND_AXES, preferred_element_type=_sum_dtype(x)
+    )
+    if kernel.shape[INNER] > 1:
+        return dot(x, kernel)
+    matrix = kernel[..., 0]  # With that axis left on, XLA would transpose it.
+    if len(x) > _MOST_ROWS_ON_THE_RIGHT:
+        return dot(x, matrix)[..., None]
+    return lax.optimization_barrier(dot(matrix, x)).T[..., None]  # Or XLA would swap them back.
 
 
 def _in_memory(x: Array, kernel: Columns) -> Array:
@@ -81,6 +91,8 @@ def _by_slabs(product: Product, most_weights: int, x: Array, kernel: Columns) ->
     """`product`, for as many columns at a time as hold `most_weights`."""
     if kernel.size <= most_weights:
         return product(x, kernel)
+    if kernel.is_fp8:  # Its bytes are a copy, which must not be made before it is needed.
+        kernel = fence.gated(kernel.in_bytes(), x)
     outer, inner = kernel.shape
     axis, columns = (OUTER, outer) if outer >= inner else (INNER, inner)
     even_share = ceil_divide(columns, ceil_divide(kernel.size, most_weights))
@@ -91,23 +103,25 @@ def _by_slabs(product: Product, most_weights: int, x: Array, kernel: Columns) ->
         part = product(x, kernel.slab(start, size, axis))
         return lax.dynamic_update_slice_in_dim(sums, part, start, max(axis, 1))
 
-    dtype = jnp.int32 if x.dtype == jnp.int8 else x.dtype
-    zeros = vary_like(jnp.zeros((len(x), outer, inner), dtype), x, kernel)
+    zeros = vary_like(jnp.zeros((len(x), outer, inner), _sum_dtype(x)), x, kernel)
     return lax.fori_loop(0, ceil_divide(columns, size), step, zeros)
 
 
 def _in_floats(x: Array, kernel: Columns) -> Array:
     rows = len(x)
-    if rows <= _MOST_ROWS_IN_REGISTERS:
-        return _by_slabs(_in_registers, 4 * _SLAB_BYTES // rows, x, kernel)
-    return _by_slabs(_in_memory, _SLAB_BYTES // 4, x, kernel)
+    if rows > _MOST_ROWS_IN_REGISTERS:
+        return _by_slabs(_in_memory, _SLAB_BYTES // 4, x, kernel)
+    if isinstance(kernel, Whole):  # Its partial sums are few, and a slab of it would be copied.
+        return _in_registers(x, kernel)
+    return _by_slabs(_in_registers, 2 * _SLAB_BYTES // rows, x, kernel)
 
 
 def _in_int8(levels: Array, kernel: Columns) -> Array:
-    if len(levels) == 1:  # XLA's int8 product has only a scalar loop for that.
+    # For one row, XLA's int8 product has only a scalar loop.
+    if len(levels) == 1 or is_slow_without_vnni(len(levels)):
         return _in_floats(levels.astype(jnp.float32), kernel)
     if isinstance(kernel, Whole):
-        return _dot(levels, lax.optimization_barrier(kernel.codes)).astype(jnp.float32)
+        return _dot(levels, lax.optimization_barrier(kernel.codes)[..., None]).astype(jnp.float32)
     return _by_slabs(_in_memory, _SLAB_BYTES, levels, kernel).astype(jnp.float32)
 
 
@@ -129,6 +143,7 @@ def _mapping_to_rows(product: Product) -> Product:
 def multiply(job: Job) -> Array:
     """The sums."""
     product, x, kernel = job.product, job.a, job.b
+    method: Product
     if job.on_int8 and fits_int32(job):
         method, x = _in_int8, x.levels
     else:
