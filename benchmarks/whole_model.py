@@ -1,7 +1,6 @@
 """What the whole-model tools cost: step, trace, their growth with depth, and loading.
 
 python benchmarks/whole_model.py
-python benchmarks/whole_model.py --parts qwix   # its perplexity
 """
 
 import concurrent.futures
@@ -9,7 +8,6 @@ import functools
 import multiprocessing
 import pathlib
 import re
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,12 +25,8 @@ import qscale
 from qscale.benchmark import compare
 
 FLAGS = flags.FLAGS
-flags.DEFINE_multi_enum(
-    "parts",
-    ["step", "trace", "tools", "load"],
-    ["step", "trace", "tools", "load", "qwix"],
-    "To run.",
-)
+PARTS = ["step", "trace", "tools", "load"]
+flags.DEFINE_multi_enum("parts", PARTS, PARTS, "To run.")
 flags.DEFINE_enum("config", "w8a8", list(qscale.PRESETS), "For the step and the trace.")
 flags.DEFINE_integer("width", 512, "Features of each layer.", 1)
 flags.DEFINE_integer("batch", 2048, "Rows of the input.", 1)
@@ -233,42 +227,10 @@ def load() -> None:
     rich.print(table)
 
 
-def qwix() -> None:
-    """Qwix's counterparts of the GPT-2 example's configs, on that example's model and text."""
-    import qwix
-
-    sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "examples"))
-    import gpt2
-    import quantize_gpt2 as example
-
-    model, variables, tokenizer = gpt2.load(FLAGS.model)
-    data = example.windows(
-        tokenizer.encode(example.read_text(None)).ids, FLAGS.tokens, FLAGS.context
-    )
-    rules = {
-        "w8": dict(weight_qtype="int8"),
-        "w8a8": dict(weight_qtype="int8", act_qtype="int8"),
-        "nf4": dict(weight_qtype="nf4", tile_size=64),
-        "w4": dict(weight_qtype="int4", tile_size=128),
-        "w4a8": dict(weight_qtype="int4", act_qtype="int8", tile_size=128),
-    }
-    table = Table("config", "perplexity", "change", title="Qwix")
-    base = example.perplexity(model, variables, data, "float")
-    table.add_row("float", f"{base:.3f}")
-    for name, options in rules.items():
-        rule = qwix.QuantizationRule(module_path=r"h_\d+/.*/c_\w+", **options)
-        quantized = qwix.quantize_model(model, qwix.PtqProvider([rule]))
-        shapes = jax.eval_shape(quantized.init, jax.random.key(0), data[:1])["params"]
-        params = qwix.quantize_params(variables["params"], shapes)
-        value = example.perplexity(quantized, {"params": params}, data, name)
-        table.add_row(name, f"{value:.3f}", f"{value / base - 1:+.2%}")
-    rich.print(table)
-
-
 def main(argv: list[str]) -> None:
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
     for part in FLAGS.parts:
-        {"step": step, "trace": trace, "tools": tools, "load": load, "qwix": qwix}[part]()
+        {"step": step, "trace": trace, "tools": tools, "load": load}[part]()
 
 
 if __name__ == "__main__":

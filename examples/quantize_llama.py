@@ -30,7 +30,7 @@ FLAGS = flags.FLAGS
 flags.DEFINE_string("model", llama.DEFAULT_MODEL, "A name on Hugging Face, or a folder.")
 flags.DEFINE_list("configs", "w8,w8a8,nf4,w4", "Presets, or nf4, for the layers' kernels.")
 flags.DEFINE_enum("table", "w8", ["float", *CONFIGS], "A config for the token table and the head.")
-flags.DEFINE_bool("scan", False, "Scan the layers: it compiles sooner, but a token is slower.")
+flags.DEFINE_bool("scan", False, "Scan the layers: it compiles sooner, but float is slower.")
 flags.DEFINE_string("text", None, "A UTF-8 file. By default, Python's language reference.")
 flags.DEFINE_integer("tokens", 4096, "How many tokens of the text to score.", 2)
 flags.DEFINE_integer("context", 256, "The length of each scored window.", 2)
