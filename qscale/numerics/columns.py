@@ -124,11 +124,15 @@ class Columns(abc.ABC):
 
     @abc.abstractmethod
     def strands_of(self, x: Array) -> Array:
-        """An activation [rows, length] as [strands, rows, 1, ...], to multiply the strands by."""
+        """An activation [rows, length] as strands, each of which broadcasts to `partial_sums`."""
 
     @abc.abstractmethod
     def partial_sums(self, strands: Array) -> Array:
-        """[rows, outer, parts, inner], from `strands_of`. It is one elementwise expression."""
+        """[outer, parts, rows, inner], or if inner is 1 [outer, rows, ...] with the parts last.
+
+        It is one elementwise expression. The rows lie inside, so they read their codes from the
+        cache, and threads share out the kernel.
+        """
 
     @abc.abstractmethod
     def expanded(self, x: Array) -> tuple[Array, Array]:
@@ -152,49 +156,56 @@ class InWords(Columns):
     def _runs(self) -> int:
         return ceil_divide(self.length, self._run)
 
-    def _for_each_run(self, part: Array, axis: int) -> Array:
+    @property
+    def _new_axis(self) -> int:
+        """Where rows or strands go in [outer, runs, inner]. The words must lie along the last."""
+        return 1 if self.shape[1] == 1 else 2
+
+    def _along_new_axis(self, vector: Array) -> Array:
+        return vector.reshape([-1 if axis == self._new_axis else 1 for axis in range(4)])
+
+    def _for_each_run(self, part: Array) -> Array:
         if self.block is not None:
             part = jnp.repeat(part, self.block // self._run, 1)[:, : self._runs]
-        return jnp.expand_dims(part, axis)
+        return jnp.expand_dims(part, self._new_axis)
 
-    def _levels(self, strand: Array, axis: int, dtype: DTypeLike) -> Array:
-        """[outer, runs, inner], with a new axis at `axis` along which `strand` may vary."""
-        format, words = self.format, self.codes
-        patterns = functools.partial(packing.unpack_strand, words, format.bits, self.length)
+    def _levels(self, positions: Array, dtype: DTypeLike) -> Array:
+        """[outer, runs, inner], with the strand at each of `positions` along the new axis."""
+        format, words, axis = self.format, self.codes, self._new_axis
+        strand = self._along_new_axis(positions)
+        patterns = lambda: packing.unpack_strand(words, format.bits, self.length, strand, axis)
         if dtype == jnp.int8 or isinstance(format, Binary):
-            levels = format.decode(patterns(strand, axis).astype(jnp.int32))
+            levels = format.decode(patterns().astype(jnp.int32))
         elif not isinstance(format, Integer):
-            levels = _looked_up(format, patterns(strand, axis))
+            levels = _looked_up(format, patterns())
         elif format.bits in (1, 2, 4):
             levels = _in_place(format, jnp.expand_dims(words.astype(jnp.uint32), axis), strand)
         else:
-            levels = _in_place(format, patterns(strand, axis), jnp.uint32(0))
+            levels = _in_place(format, patterns(), jnp.uint32(0))
         if self.zero_point is not None:
-            levels -= self._for_each_run(self.zero_point, axis).astype(levels.dtype)
+            levels -= self._for_each_run(self.zero_point).astype(levels.dtype)
         return levels.astype(dtype)
 
-    def _scaled(self, x: Array, axis: int) -> Array:
-        return x if self.step is None else x * self._for_each_run(self.step, axis).astype(x.dtype)
+    def _scaled(self, x: Array) -> Array:
+        return x if self.step is None else x * self._for_each_run(self.step).astype(x.dtype)
 
     def _in_runs(self, x: Array) -> Array:
         return _padded(x, self._runs * self._run).reshape(len(x), self._runs, self._run)
 
     def strands_of(self, x: Array) -> Array:
-        return jnp.moveaxis(self._in_runs(x), -1, 0)[:, :, None, :, None]
+        strands = jnp.moveaxis(self._in_runs(x), (2, 0), (0, self._new_axis))
+        return strands[:, None, :, :, None]
 
     def partial_sums(self, strands: Array) -> Array:
+        rows = strands[0].shape[self._new_axis]
         # Each row decodes for itself. XLA would write a lookup that rows share to memory.
-        positions = (jnp.full((strands.shape[1], 1, 1, 1), i, jnp.uint32) for i in range(self._run))
-        levels = (self._levels(position, 0, strands.dtype) for position in positions)
-        return self._scaled(functools.reduce(jnp.add, map(jnp.multiply, strands, levels)), 0)
+        positions = (jnp.full(rows, position, jnp.uint32) for position in range(self._run))
+        terms = (x * self._levels(at, x.dtype) for x, at in zip(strands, positions))
+        return self._scaled(functools.reduce(jnp.add, terms))
 
     def expanded(self, x: Array) -> tuple[Array, Array]:
-        # The innermost axis of the values must be one along which the words lie.
-        axis = 1 if self.shape[1] == 1 else 2
-        shape = [self._run if a == axis else 1 for a in range(4)]
-        strands = lax.broadcasted_iota(jnp.uint32, shape, axis)
-        values = self._scaled(self._levels(strands, axis, x.dtype), axis)
-        return jnp.moveaxis(self._in_runs(x), -1, axis).reshape(len(x), -1), values
+        values = self._scaled(self._levels(jnp.arange(self._run, dtype=jnp.uint32), x.dtype))
+        return jnp.moveaxis(self._in_runs(x), -1, self._new_axis).reshape(len(x), -1), values
 
 
 @jax.tree_util.register_dataclass
@@ -242,10 +253,10 @@ class Whole(Columns):
             before_last = (len(stretches) - 1) * size
             head, tail = x[:, :before_last], x[:, before_last:]
             x = jnp.concatenate([_padded(head, before_last + overlap), tail], 1)
-        return x.reshape(len(x), -1, 1, size, *x.shape[2:]).swapaxes(0, 1)
+        return x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1)[:, None]
 
     def partial_sums(self, strands: Array) -> Array:
-        values = (self._values(stretch, strands.dtype)[None] for stretch in self._stretches())
+        values = (self._values(stretch, strands.dtype)[:, None] for stretch in self._stretches())
         return functools.reduce(jnp.add, (x * w for x, w in zip(strands, values)))
 
     def expanded(self, x: Array) -> tuple[Array, Array]:

@@ -55,13 +55,12 @@ def _in_registers(x: Array, kernel: Columns) -> Array:
     if isinstance(kernel, Whole):  # Nor does it where several strands each slice a scan's stack.
         codes, _ = lax.optimization_barrier((kernel.codes, strands))
         gated = dataclasses.replace(gated, codes=codes)
-    kernel = gated
-    partial = fence.unfused(kernel.partial_sums(strands))
+    partial = fence.unfused(gated.partial_sums(strands))
     outer, inner = kernel.shape
     if inner > 1:
-        return partial.sum(2)
-    partial = partial.reshape(len(x) * outer, -1)
-    return (partial @ jnp.ones(partial.shape[1], x.dtype)).reshape(len(x), outer, 1)
+        return partial.sum(1).swapaxes(0, 1)
+    partial = partial.reshape(outer * len(x), -1)
+    return (partial @ jnp.ones(partial.shape[1], x.dtype)).reshape(outer, -1, 1).swapaxes(0, 1)
 
 
 def _sum_dtype(x: Array) -> DTypeLike:
