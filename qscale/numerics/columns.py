@@ -42,7 +42,7 @@ def _looked_up(format: Format, patterns: Array) -> Array:
     return entries.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _in_place(format: Integer, words: Array, strand: Array) -> Array:
+def _in_place(format: Integer, words: Array, strand: Array | np.uint32) -> Array:
     """The level of each word's code, with no shift and no conversion of its own.
 
     The code stays where it lies, as mantissa bits under an exponent that makes their unit 1.
@@ -161,27 +161,28 @@ class InWords(Columns):
         """Where rows or strands go in [outer, runs, inner]. The words must lie along the last."""
         return 1 if self.shape[1] == 1 else 2
 
-    def _along_new_axis(self, vector: Array) -> Array:
-        return vector.reshape([-1 if axis == self._new_axis else 1 for axis in range(4)])
+    def _along_new_axis(self, size: int) -> list[int]:
+        return [size if axis == self._new_axis else 1 for axis in range(4)]
 
     def _for_each_run(self, part: Array) -> Array:
         if self.block is not None:
             part = jnp.repeat(part, self.block // self._run, 1)[:, : self._runs]
         return jnp.expand_dims(part, self._new_axis)
 
-    def _levels(self, positions: Array, dtype: DTypeLike) -> Array:
-        """[outer, runs, inner], with the strand at each of `positions` along the new axis."""
+    def _levels(self, strand: Array | np.uint32, count: int, dtype: DTypeLike) -> Array:
+        """[outer, runs, inner] with a new axis, along which `count` strands or rows lie."""
         format, words, axis = self.format, self.codes, self._new_axis
-        strand = self._along_new_axis(positions)
         patterns = lambda: packing.unpack_strand(words, format.bits, self.length, strand, axis)
         if dtype == jnp.int8 or isinstance(format, Binary):
             levels = format.decode(patterns().astype(jnp.int32))
         elif not isinstance(format, Integer):
-            levels = _looked_up(format, patterns())
+            # Each row looks up for itself. XLA would write a lookup that they share to memory.
+            for_each = patterns() | jnp.zeros(self._along_new_axis(count), jnp.uint32)
+            levels = _looked_up(format, for_each)
         elif format.bits in (1, 2, 4):
             levels = _in_place(format, jnp.expand_dims(words.astype(jnp.uint32), axis), strand)
         else:
-            levels = _in_place(format, patterns(), jnp.uint32(0))
+            levels = _in_place(format, patterns(), np.uint32(0))
         if self.zero_point is not None:
             levels -= self._for_each_run(self.zero_point).astype(levels.dtype)
         return levels.astype(dtype)
@@ -198,13 +199,12 @@ class InWords(Columns):
 
     def partial_sums(self, strands: Array) -> Array:
         rows = strands[0].shape[self._new_axis]
-        # Each row decodes for itself. XLA would write a lookup that rows share to memory.
-        positions = (jnp.full(rows, position, jnp.uint32) for position in range(self._run))
-        terms = (x * self._levels(at, x.dtype) for x, at in zip(strands, positions))
+        terms = (x * self._levels(np.uint32(i), rows, x.dtype) for i, x in enumerate(strands))
         return self._scaled(functools.reduce(jnp.add, terms))
 
     def expanded(self, x: Array) -> tuple[Array, Array]:
-        values = self._scaled(self._levels(jnp.arange(self._run, dtype=jnp.uint32), x.dtype))
+        strands = lax.broadcasted_iota(jnp.uint32, self._along_new_axis(self._run), self._new_axis)
+        values = self._scaled(self._levels(strands, self._run, x.dtype))
         return jnp.moveaxis(self._in_runs(x), -1, self._new_axis).reshape(len(x), -1), values
 
 

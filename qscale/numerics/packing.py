@@ -7,6 +7,7 @@ plane is packed by itself, and the planes are concatenated.
 from collections.abc import Iterator
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -73,7 +74,9 @@ def run_length(bits: int, word: DTypeLike) -> int:
     return jnp.iinfo(word).bits // min(width for _, width in _planes(bits))
 
 
-def unpack_strand(words: Array, bits: int, length: int, strand: Array, axis: int) -> Array:
+def unpack_strand(
+    words: Array, bits: int, length: int, strand: Array | np.uint32, axis: int
+) -> Array:
     """The uint32 code at position `strand` of each run along axis 1 of [outer, words, inner].
 
     The result has a new axis at `axis`, along which `strand` may vary.

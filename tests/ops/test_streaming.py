@@ -175,13 +175,14 @@ class MemoryTest(parameterized.TestCase):
         temporaries, _ = self.temporaries(layer, normal(*x_shape), shape, weight, 16)
         self.assertLess(temporaries, 3 * 4 * np.prod(shape))
 
-    @parameterized.parameters("int8", "int4")
+    @parameterized.parameters("int8", "int4", "e4m3", "mxfp4")
     def test_a_scan_holds_less_than_one_layer_as_floats(self, weight):
-        w, x = normal(4, 576, 576) / 24, normal(1, 576)
-        packed = qscale.quantize(w, weight, axis=1).stacked()
-        model = lambda x, packed: lax.scan(lambda x, w: (dense(x, w), None), x, packed)[0]
-        self.assertLess(temporary_bytes(model, x, packed), w[0].nbytes / 2)
+        w, x = normal(24, 288, 288) / 17, normal(1, 288)
+        plain = lambda w, x: lax.scan(lambda x, w: (x + x @ w / 8, None), x, w)[0]
+        model = qscale.quantize_fn(plain, {"weight": weight})
+        packed = qscale.pack(model, w, x)
+        self.assertLess(temporary_bytes(model, packed, x), w[0].nbytes / 2)
         expected = x
         for kernel in values_of(packed):
-            expected = np.tanh(expected @ kernel)
-        assert_close(model(x, packed), expected, 1e-5)
+            expected = expected + expected @ kernel / 8
+        assert_close(model(packed, x), expected, 1e-5)

@@ -46,6 +46,30 @@ def _like(new: Carries, old: Carries) -> Carries:
     return {i: stored_as(x, old[i]) for i, x in new.items()}
 
 
+def _is_8_bit_float(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize == 1
+
+
+def _member(stack: Array, index: Array) -> Array:
+    """`stack[index]`, in a loop out of which the CPU moves nothing that is done to the stack."""
+    tied = lambda *both: lax.optimization_barrier(both)
+    stack, index = lax.platform_dependent(stack, index, cpu=tied, default=lambda *both: both)
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False)
+
+
+def _scan(step: Callable[[Any, Any], Any], first: Any, stacks: Any, length: Any, **how: Any) -> Any:
+    """`lax.scan`. Left to slice 8-bit floats, the CPU would widen their whole stack first."""
+    leaves, tree = jax.tree.flatten(stacks)
+    held = {i: leaf for i, leaf in enumerate(leaves) if _is_8_bit_float(leaf) and leaf.size != 0}
+    indices = [jnp.arange(leaf.shape[0]) if i in held else leaf for i, leaf in enumerate(leaves)]
+
+    def slicing_step(carries: Any, slices: list[Array]) -> Any:
+        members = [_member(held[i], x) if i in held else x for i, x in enumerate(slices)]
+        return step(carries, jax.tree.unflatten(tree, members))
+
+    return lax.scan(slicing_step, first, indices, length, **how)
+
+
 def scan(entry: Entry) -> Results:
     """`lax.scan`. A kernel's stored scales are sliced along with it."""
     params, context = entry.call.params, entry.context
@@ -72,7 +96,7 @@ def scan(entry: Entry) -> Results:
     options = {name: params[name] for name in ("reverse", "unroll")}
     length = None if sliced else params["length"]  # `lax.scan` refuses a symbolic one.
     first = _first_carries(entry, parts, any_step)
-    carries, (stacked, found) = lax.scan(step, first, (counts, sliced), length, **options)
+    carries, (stacked, found) = _scan(step, first, (counts, sliced), length, **options)
     stacked = [x.unstacked() if isinstance(x, QArray) else x for x in stacked]
     return [*map(carries.get, parts.carries), *stacked], tallies.pool_stack(found)
 
