@@ -95,3 +95,8 @@ def dce_rule(rule: Any) -> Any:
 def flax_has_interceptors() -> bool:
     """Whether `nn.intercept_methods` is in force. Flax has no public way to ask."""
     return bool(vars(flax.linen.module)["_global_interceptor_stack"])
+
+
+def transposed(ref: Any) -> Any:
+    """In a kernel, a matrix in shared memory with its axes swapped."""
+    return _mosaic().transpose_ref(ref, (1, 0)) if _VERSION < (0, 11) else ref.transpose((1, 0))

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from qscale import compat
 
@@ -68,3 +70,10 @@ def launch(
 def index_divmod(index: Array, size: int) -> tuple[Array, Array]:
     """`divmod` of a non-negative int32, without the cost of Python's rule for signs."""
     return lax.div(index, np.int32(size)), lax.rem(index, np.int32(size))
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, row_bytes: int = 128) -> Any:
+    """Shared memory in tiles of 8 rows, each of `row_bytes`, which are spread over its banks."""
+    tiling = plgpu.TilingTransform((8, row_bytes // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(row_bytes)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))

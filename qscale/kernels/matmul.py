@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from qscale import compat
 from qscale.kernels.dispatch import H100, HOPPER, Lowering
-from qscale.kernels.launch import Ref, index_divmod
+from qscale.kernels.launch import Ref, index_divmod, swizzled
 
 _CONSUMERS = 2  # Warpgroups that multiply. One more only copies.
 _ROW_BYTES = 128  # Of a tile in shared memory, which is the widest that can be swizzled.
@@ -46,12 +46,6 @@ class Schedule:
     def height(self) -> int:
         """The rows of the result that one cluster holds."""
         return self.rows * _CONSUMERS * self.cluster
-
-
-def _shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    tiling = plgpu.TilingTransform((8, _ROW_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    swizzle = plgpu.SwizzleTransform(_ROW_BYTES)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,9 +210,9 @@ def scaled_matmul(
     signals: Any = {"num_arrivals": _CONSUMERS, "num_barriers": schedule.stages}
     clustered = schedule.cluster > 1
     scratch = (
-        _shared((schedule.stages, schedule.rows * _CONSUMERS, _ROW_BYTES), a.dtype),
-        _shared((schedule.stages, schedule.columns, _ROW_BYTES), b.dtype),
-        _shared((_CONSUMERS, 2, 64, _ROW_BYTES // jnp.dtype(dtype).itemsize), dtype),
+        swizzled((schedule.stages, schedule.rows * _CONSUMERS, _ROW_BYTES), a.dtype),
+        swizzled((schedule.stages, schedule.columns, _ROW_BYTES), b.dtype),
+        swizzled((_CONSUMERS, 2, 64, _ROW_BYTES // jnp.dtype(dtype).itemsize), dtype),
         plgpu.Barrier(num_arrivals=2, num_barriers=schedule.stages),
         plgpu.ClusterBarrier(collective_axes=("member",), **signals)
         if clustered

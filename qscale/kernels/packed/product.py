@@ -1,0 +1,229 @@
+"""The kernel: `x @ kernel`, computed as its transpose.
+
+Only `wgmma`'s left operand can be in registers, and only its right one can have as few as 8 rows.
+The levels are multiplied as they are, and each block's float32 sums are then scaled. So no scale is
+rounded, and no value can leave float16's range.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from qscale import compat
+from qscale.kernels.dispatch import H100
+from qscale.kernels.launch import Ref, index_divmod, swizzled
+from qscale.kernels.packed.expanding import CODES_IN_A_WORD, RUN, Expander, expander
+from qscale.kernels.packed.registers import LANES, WORDS
+from qscale.numerics.formats import nan_unless, power_of_two
+from qscale.numerics.groups import ceil_divide
+from qscale.numerics.qarray import QArray
+
+MOST_ROWS = 64
+
+_WIDTH = 128  # The columns of one thread block, which is one warpgroup.
+_DEPTH = 128  # The inputs of one slice. Its codes take 8 KiB.
+_STAGES = 4  # The slices that a thread block has in shared memory or on their way there.
+# A warpgroup waits for each block's sums, so it takes several to keep a multiprocessor busy.
+_THREAD_BLOCKS_ON_A_MULTIPROCESSOR = 4
+# The partial sums may take this share of the bytes that the kernel would take as floats.
+_PARTIAL_SUMS_SHARE = 1 / 12
+_SCALE_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e8m0fnu
+
+
+class _Operands(NamedTuple):
+    """The arrays, or the references to them, or those to their slices in shared memory."""
+
+    x: Any
+    codes: Any
+    scale: Any
+    zero_point: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Schedule:
+    """How the sums are cut up.
+
+    Attributes:
+        slices: The slices of `_DEPTH` inputs in a whole sum.
+        splits: How many thread blocks share a sum.
+        block: The inputs that share a scale and a zero point, in whole runs.
+    """
+
+    slices: int
+    splits: int
+    block: int
+
+    @property
+    def span(self) -> int:
+        """The inputs that are summed before a scale is applied."""
+        return min(self.block, _DEPTH)
+
+
+def _as_float32(scale: Array) -> Array:
+    if scale.dtype != jnp.uint8:
+        return scale.astype(jnp.float32)
+    biased = scale.astype(jnp.int32)  # An e8m0, which is an exponent alone.
+    return nan_unless(biased != 255, power_of_two(biased - 127))
+
+
+@dataclasses.dataclass(frozen=True)
+class _ThreadBlock:
+    """One thread block's memory and work: `_WIDTH` columns, over its share of the inputs."""
+
+    schedule: _Schedule
+    expand: Expander
+    arrays: _Operands
+    slices: _Operands
+    filled: Ref
+    column: Array
+
+    def fetch(self, index: Array, slot: Array) -> None:
+        """Starts to copy a slice of each array to `slot`. Beyond an edge, they are zeros."""
+        columns, start = pl.ds(self.column, _WIDTH), index * _DEPTH
+        words = _DEPTH // CODES_IN_A_WORD
+        first_block, _ = index_divmod(start, self.schedule.block)
+        blocks = pl.ds(first_block, _DEPTH // self.schedule.span)
+        windows = _Operands(
+            x=(slice(None), pl.ds(start, _DEPTH)),
+            codes=(pl.ds(index * words, words), columns),
+            scale=(blocks, columns),
+            zero_point=(blocks, columns),
+        )
+        for array, window, slices in zip(self.arrays, windows, self.slices):
+            if array is not None:
+                plgpu.copy_gmem_to_smem(array.at[window], slices.at[slot], self.filled.at[slot])
+
+    def for_each_column(self, slices: Ref, slot: Array, block: int) -> Array:
+        """A block's scales or zero points, each in the threads that have its column's sums."""
+        return compat.load(slices.at[slot, block], plgpu.Layout.WGMMA.reduce(1))
+
+    def block_sums(self, words: Array, slot: Array, block: int, sums: Ref) -> Array:
+        """The unscaled sums of one of a slice's blocks."""
+        zero_point = None
+        if self.slices.zero_point is not None:
+            zero_point = self.for_each_column(self.slices.zero_point, slot, block).astype(jnp.int32)
+        runs = self.schedule.span // RUN
+        for run in range(block * runs, (block + 1) * runs):
+            levels = self.expand(words[run * LANES : (run + 1) * LANES], zero_point)
+            x = self.slices.x.at[slot, :, pl.ds(run * RUN, RUN)]
+            plgpu.wgmma(sums, levels, compat.transposed(x))
+        return sums[...]
+
+    def add_slice(self, slot: Array, total: Array) -> Array:
+        """`total` plus the scaled sums of the slice in `slot`."""
+        words = compat.load(self.slices.codes.at[slot], WORDS)
+        for block in range(_DEPTH // self.schedule.span):
+            multiply = functools.partial(self.block_sums, words, slot, block)
+            sums = pl.run_scoped(multiply, plgpu.ACC(total.shape, jnp.float32))
+            if self.slices.scale is not None:
+                scale = _as_float32(self.for_each_column(self.slices.scale, slot, block))
+                sums *= lax.broadcast_in_dim(scale, sums.shape, (0,))
+            total += sums
+        return total
+
+    def sums(self, first: Array, count: Array) -> Array:
+        """The sums [columns, rows] over `count` slices."""
+
+        @pl.loop(0, jnp.minimum(count, _STAGES))
+        def _(step: Array) -> None:
+            self.fetch(first + step, step)
+
+        def advance(step: Array, total: Array) -> Array:
+            _, slot = index_divmod(step, _STAGES)
+            plgpu.barrier_wait(self.filled.at[slot])
+            total = self.add_slice(slot, total)
+
+            @pl.when(step + _STAGES < count)
+            def _() -> None:
+                plgpu.commit_smem()  # Every warp must have read the slot before it is overwritten.
+                self.fetch(first + step + _STAGES, slot)
+
+            return total
+
+        zeros = jnp.zeros((_WIDTH, self.arrays.x.shape[0]), jnp.float32)
+        return lax.fori_loop(0, count, advance, plgpu.layout_cast(zeros, plgpu.Layout.WGMMA))
+
+
+def can_multiply(x: Array, kernel: QArray) -> bool:
+    """Whether `packed_matmul` takes the matrix `x` and the matrix `kernel`."""
+    (length, columns), block = kernel.shape, kernel.groups.block
+    few_short_floats = len(x) <= MOST_ROWS and x.dtype in (jnp.bfloat16, jnp.float16)
+    in_words = kernel.format.bits == 4 and kernel.codes.dtype == jnp.uint32
+    # The copy engine needs whole tiles of 8 words by 32 columns.
+    whole_tiles = length % (8 * CODES_IN_A_WORD) == 0 and columns % 32 == 0
+    whole_runs = block is None or block in (RUN, 2 * RUN) or block % _DEPTH == 0
+    one_scale = kernel.scale is None or kernel.scale.dtype in _SCALE_DTYPES
+    plain_scales = one_scale and kernel.tensor_scale is None
+    return few_short_floats and in_words and whole_tiles and whole_runs and plain_scales
+
+
+def _schedule(rows: int, kernel: QArray, multiprocessors: int) -> _Schedule:
+    length, columns = kernel.shape
+    slices = ceil_divide(length, _DEPTH)
+    room = multiprocessors * _THREAD_BLOCKS_ON_A_MULTIPROCESSOR
+    to_fill_the_gpu = room // ceil_divide(columns, _WIDTH)
+    # For each column, a split writes 4 bytes a row, and a float kernel has 2 an input.
+    affordable = int(_PARTIAL_SUMS_SHARE * 2 * length / (4 * rows))
+    splits = max(min(to_fill_the_gpu, affordable, slices), 1)
+    return _Schedule(slices, splits, block=kernel.groups.block or slices * _DEPTH)
+
+
+def _slices(arrays: _Operands, schedule: _Schedule) -> _Operands:
+    """The shared memory for each array's slices."""
+    x, codes, *per_block = arrays
+    blocks = _STAGES, _DEPTH // schedule.span, _WIDTH
+    return _Operands(
+        swizzled((_STAGES, len(x), _DEPTH), x.dtype, row_bytes=RUN * x.dtype.itemsize),
+        swizzled((_STAGES, _DEPTH // CODES_IN_A_WORD, _WIDTH), codes.dtype),
+        *jax.tree.map(lambda array: plgpu.SMEM(blocks, array.dtype), per_block),
+    )
+
+
+def packed_matmul(
+    x: Array, kernel: QArray, multiprocessors: int = H100.multiprocessors, simulated: bool = False
+) -> Array:
+    """`x @ kernel.dequantize()` in float32.
+
+    Args:
+        x: [rows, length].
+        kernel: [length, columns], with its rows along the first axis. See `can_multiply`.
+        multiprocessors: The GPU's. Sums are split until each has enough thread blocks.
+        simulated: Whether the kernel will run in Mosaic GPU's simulator.
+    """
+    (rows, length), columns = x.shape, kernel.shape[1]
+    padded_rows, tiles = 8 * ceil_divide(rows, 8), ceil_divide(columns, _WIDTH)
+    schedule = _schedule(padded_rows, kernel, multiprocessors)
+    expand = expander(kernel.format, x.dtype, simulated)
+    padding = (0, padded_rows - rows), (0, schedule.slices * _DEPTH - length)
+    scale = kernel.scale
+    if scale is not None and scale.dtype == jnp.float8_e8m0fnu:
+        scale = lax.bitcast_convert_type(scale, jnp.uint8)
+    arrays = _Operands(jnp.pad(expand.reorder(x), padding), kernel.codes, scale, kernel.zero_point)
+    leaves, structure = jax.tree.flatten(arrays)
+
+    def body(*refs: Ref) -> None:
+        inputs, (out, *slices, filled) = refs[: len(leaves)], refs[len(leaves) :]
+        split, tile = index_divmod(lax.axis_index("step"), tiles)
+        first, _ = index_divmod(split * schedule.slices, schedule.splits)
+        end, _ = index_divmod((split + 1) * schedule.slices, schedule.splits)
+        memory = structure.unflatten(inputs), structure.unflatten(slices), filled
+        sums = _ThreadBlock(schedule, expand, *memory, tile * _WIDTH).sums(first, end - first)
+        compat.store(out.at[split, pl.ds(tile * _WIDTH, _WIDTH)], sums)
+
+    filled = plgpu.Barrier(num_arrivals=len(leaves), num_barriers=_STAGES)
+    partial_sums = plgpu.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct((schedule.splits, tiles * _WIDTH, padded_rows), jnp.float32),
+        scratch_types=(*structure.flatten_up_to(_slices(arrays, schedule)), filled),
+        grid=(schedule.splits * tiles,),
+        grid_names=("step",),
+        kernel_name="qscale_packed_matmul",
+        compiler_params=compat.compiler_params(),
+    )(*leaves)
+    return partial_sums[:, :columns, :rows].sum(0).T
