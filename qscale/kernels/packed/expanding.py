@@ -21,6 +21,7 @@ RUN = LANES * CODES_IN_A_WORD
 """The codes of a column that are expanded together: a word in each of its threads."""
 
 _BOTH_HALVES = 0x0001_0001
+_ZIP_FIRST_TWO, _ZIP_LAST_TWO = 0x5140, 0x7362  # Selectors that interleave two words' bytes.
 
 
 def _bits(levels: np.ndarray, dtype: DTypeLike) -> np.ndarray:
@@ -41,8 +42,16 @@ class Expander(abc.ABC):
     dtype: DTypeLike
     simulated: bool
 
+    @property
     @abc.abstractmethod
-    def __call__(self, words: Array, zero_point: Array | None) -> Array:
+    def constants(self) -> np.ndarray:
+        """Words for the kernel to read from memory, and to pass to each call.
+
+        If the assembler knew them, it would load one into a register before each use.
+        """
+
+    @abc.abstractmethod
+    def __call__(self, words: Array, zero_point: Array | None, constants: list[Array]) -> Array:
         """The levels [columns, RUN] of `words` [4, columns], less each column's zero point."""
 
     @abc.abstractmethod
@@ -53,12 +62,16 @@ class Expander(abc.ABC):
 class _Counting(Expander):
     """For integers. A code is written to the mantissa of a float whose last bit is worth one."""
 
-    def __call__(self, words: Array, zero_point: Array | None) -> Array:
+    @property
+    def constants(self) -> np.ndarray:
+        return np.array([15 * _BOTH_HALVES], np.uint32)
+
+    def __call__(self, words: Array, zero_point: Array | None, constants: list[Array]) -> Array:
         base = 2.0 ** jnp.finfo(self.dtype).nmant
         # Flipping the lowest level's bits makes the codes count up from it.
         lowest = int(self.levels.argmin())
         pattern = np.uint32((int(_bits(np.array(base), self.dtype)) | lowest) * _BOTH_HALVES)
-        nibbles = np.uint32(15 * _BOTH_HALVES)
+        (nibbles,) = constants
         pairs = [((words >> 4 * code) & nibbles) ^ pattern for code in range(4)]
         counts = as_left_operand(pairs, self.dtype, self.simulated)
         offset = base - float(self.levels[lowest])
@@ -76,26 +89,33 @@ class _Counting(Expander):
 class _Lookup(Expander):
     """For any levels. Their low bytes and their high ones are looked up, four codes at a time."""
 
-    def __call__(self, words: Array, zero_point: Array | None) -> Array:
+    @property
+    def constants(self) -> np.ndarray:
+        bits = _bits(self.levels, self.dtype)
+        tables = np.concatenate([bits & 255, bits >> 8]).astype(np.uint8).view(np.uint32)
+        return np.append(tables, np.uint32(0x4444_4444))
+
+    def __call__(self, words: Array, zero_point: Array | None, constants: list[Array]) -> Array:
         assert zero_point is None, "Only integers have zero points."
 
         def pick(low: Array | int, high: Array | int, selectors: Array | int) -> Array:
             a, b, c = (jnp.full(words.shape, x, jnp.uint32) for x in (low, high, selectors))
             return pick_bytes(a, b, c, self.simulated)
 
-        def look_up(table: np.ndarray, places: Array, sides: Array) -> Array:
+        def look_up(table: list[Array], places: Array, sides: Array) -> Array:
             """An instruction picks among eight bytes, so each half of the table is tried."""
-            first, second, third, fourth = table.astype(np.uint8).view(np.uint32)
+            first, second, third, fourth = table
             return pick(pick(first, second, places), pick(third, fourth, places), sides)
 
-        bits = _bits(self.levels, self.dtype)
+        low_bytes, high_bytes, fours = constants[:4], constants[4:8], constants[8]
+        # Byte i is to come from the table's second half if code i has its top bit set.
+        sides = ((words >> 1) & fours) | np.uint32(0x3210_3210)
         places = words & np.uint32(0x7777_7777)
-        sides = ((words >> 1) & np.uint32(0x4444_4444)) | np.uint32(0x3210_3210)
         pairs = []
         for shift in (0, 16):
             selectors = places >> shift, sides >> shift
-            low, high = look_up(bits & 255, *selectors), look_up(bits >> 8, *selectors)
-            pairs += [pick(low, high, 0x5140), pick(low, high, 0x7362)]
+            low, high = look_up(low_bytes, *selectors), look_up(high_bytes, *selectors)
+            pairs += [pick(low, high, _ZIP_FIRST_TWO), pick(low, high, _ZIP_LAST_TWO)]
         return as_left_operand(pairs, self.dtype, self.simulated)
 
     def reorder(self, x: Array) -> Array:

@@ -7,6 +7,7 @@ rounded, and no value can leave float16's range.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from qscale import compat
 from qscale.kernels.dispatch import H100
 from qscale.kernels.launch import Ref, index_divmod, swizzled
-from qscale.kernels.packed.expanding import CODES_IN_A_WORD, RUN, Expander, expander
+from qscale.kernels.packed.expanding import CODES_IN_A_WORD, RUN, expander
 from qscale.kernels.packed.registers import LANES, WORDS
 from qscale.numerics.formats import nan_unless, power_of_two
 from qscale.numerics.groups import ceil_divide
@@ -27,13 +28,19 @@ from qscale.numerics.qarray import QArray
 MOST_ROWS = 64
 
 _WIDTH = 128  # The columns of one thread block, which is one warpgroup.
+_STRIP = 64  # The columns of one `wgmma`.
+_STRIPS = range(0, _WIDTH, _STRIP)
 _DEPTH = 128  # The inputs of one slice. Its codes take 8 KiB.
+_TILE = 8 * CODES_IN_A_WORD  # The inputs of a tile of codes in shared memory, of 32 columns.
 _STAGES = 4  # The slices that a thread block has in shared memory or on their way there.
 # A warpgroup waits for each block's sums, so it takes several to keep a multiprocessor busy.
-_THREAD_BLOCKS_ON_A_MULTIPROCESSOR = 4
+_MOST_RESIDENT_BLOCKS = 4
+_SHARED_BYTES = 220 * 1024  # A multiprocessor's, less what each thread block needs besides slices.
 # The partial sums may take this share of the bytes that the kernel would take as floats.
 _PARTIAL_SUMS_SHARE = 1 / 12
 _SCALE_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e8m0fnu
+
+_Expand = Callable[[Array, Array | None], Array]
 
 
 class _Operands(NamedTuple):
@@ -64,6 +71,18 @@ class _Schedule:
         """The inputs that are summed before a scale is applied."""
         return min(self.block, _DEPTH)
 
+    @property
+    def part(self) -> int:
+        """The inputs of the innermost loop's step: as few as whole tiles allow.
+
+        The assembler keeps the sums of all its blocks in registers at once.
+        """
+        return max(self.span, _TILE)
+
+    @property
+    def blocks_in_a_part(self) -> int:
+        return self.part // self.span
+
 
 def _as_float32(scale: Array) -> Array:
     if scale.dtype != jnp.uint8:
@@ -73,11 +92,55 @@ def _as_float32(scale: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Strip:
+    """`_STRIP` columns from `column` on, in the given part of the slice in `slot`."""
+
+    schedule: _Schedule
+    expand: _Expand
+    slices: _Operands
+    slot: Array
+    part: Array
+    column: int
+
+    def for_each_column(self, slices: Ref, block: int) -> Array:
+        """A block's scales or zero points, each in the threads that have its column's sums."""
+        row = self.part * self.schedule.blocks_in_a_part + block
+        window = slices.at[self.slot, row, pl.ds(self.column, _STRIP)]
+        return compat.load(window, plgpu.Layout.WGMMA.reduce(1))
+
+    def block_sums(self, block: int, words: Array, sums: Ref) -> Array:
+        """A block's unscaled sums, given the part's words."""
+        zero_point = None
+        if self.slices.zero_point is not None:
+            zero_point = self.for_each_column(self.slices.zero_point, block).astype(jnp.int32)
+        runs = self.schedule.span // RUN
+        for run in range(block * runs, (block + 1) * runs):
+            levels = self.expand(words[run * LANES : (run + 1) * LANES], zero_point)
+            inputs = pl.ds(self.part * self.schedule.part + run * RUN, RUN)
+            plgpu.wgmma(sums, levels, compat.transposed(self.slices.x.at[self.slot, :, inputs]))
+        return sums[...]
+
+    def added_to(self, total: Array) -> Array:
+        """`total` plus each block's scaled sums."""
+        count = self.schedule.part // CODES_IN_A_WORD
+        window = self.slot, pl.ds(self.part * count, count), pl.ds(self.column, _STRIP)
+        words = compat.load(self.slices.codes.at[window], WORDS)
+        for block in range(self.schedule.blocks_in_a_part):
+            registers = plgpu.ACC(total.shape, jnp.float32)
+            sums = pl.run_scoped(functools.partial(self.block_sums, block, words), registers)
+            if self.slices.scale is not None:
+                scale = _as_float32(self.for_each_column(self.slices.scale, block))
+                sums *= lax.broadcast_in_dim(scale, sums.shape, (0,))
+            total += sums
+        return total
+
+
+@dataclasses.dataclass(frozen=True)
 class _ThreadBlock:
     """One thread block's memory and work: `_WIDTH` columns, over its share of the inputs."""
 
     schedule: _Schedule
-    expand: Expander
+    expand: _Expand
     arrays: _Operands
     slices: _Operands
     filled: Ref
@@ -99,55 +162,34 @@ class _ThreadBlock:
             if array is not None:
                 plgpu.copy_gmem_to_smem(array.at[window], slices.at[slot], self.filled.at[slot])
 
-    def for_each_column(self, slices: Ref, slot: Array, block: int) -> Array:
-        """A block's scales or zero points, each in the threads that have its column's sums."""
-        return compat.load(slices.at[slot, block], plgpu.Layout.WGMMA.reduce(1))
+    def add_part(self, slot: Array, part: Array, totals: list[Array]) -> list[Array]:
+        """Each strip's total, plus its sums in one part of a slice."""
+        strip = functools.partial(_Strip, self.schedule, self.expand, self.slices, slot, part)
+        return [strip(column).added_to(total) for column, total in zip(_STRIPS, totals)]
 
-    def block_sums(self, words: Array, slot: Array, block: int, sums: Ref) -> Array:
-        """The unscaled sums of one of a slice's blocks."""
-        zero_point = None
-        if self.slices.zero_point is not None:
-            zero_point = self.for_each_column(self.slices.zero_point, slot, block).astype(jnp.int32)
-        runs = self.schedule.span // RUN
-        for run in range(block * runs, (block + 1) * runs):
-            levels = self.expand(words[run * LANES : (run + 1) * LANES], zero_point)
-            x = self.slices.x.at[slot, :, pl.ds(run * RUN, RUN)]
-            plgpu.wgmma(sums, levels, compat.transposed(x))
-        return sums[...]
-
-    def add_slice(self, slot: Array, total: Array) -> Array:
-        """`total` plus the scaled sums of the slice in `slot`."""
-        words = compat.load(self.slices.codes.at[slot], WORDS)
-        for block in range(_DEPTH // self.schedule.span):
-            multiply = functools.partial(self.block_sums, words, slot, block)
-            sums = pl.run_scoped(multiply, plgpu.ACC(total.shape, jnp.float32))
-            if self.slices.scale is not None:
-                scale = _as_float32(self.for_each_column(self.slices.scale, slot, block))
-                sums *= lax.broadcast_in_dim(scale, sums.shape, (0,))
-            total += sums
-        return total
-
-    def sums(self, first: Array, count: Array) -> Array:
-        """The sums [columns, rows] over `count` slices."""
+    def sums(self, first: Array, count: Array) -> list[Array]:
+        """Each strip's sums [columns, rows] over `count` slices."""
 
         @pl.loop(0, jnp.minimum(count, _STAGES))
         def _(step: Array) -> None:
             self.fetch(first + step, step)
 
-        def advance(step: Array, total: Array) -> Array:
+        def advance(step: Array, totals: list[Array]) -> list[Array]:
             _, slot = index_divmod(step, _STAGES)
             plgpu.barrier_wait(self.filled.at[slot])
-            total = self.add_slice(slot, total)
+            add_part = functools.partial(self.add_part, slot)
+            totals = lax.fori_loop(0, _DEPTH // self.schedule.part, add_part, totals)
 
             @pl.when(step + _STAGES < count)
             def _() -> None:
                 plgpu.commit_smem()  # Every warp must have read the slot before it is overwritten.
                 self.fetch(first + step + _STAGES, slot)
 
-            return total
+            return totals
 
-        zeros = jnp.zeros((_WIDTH, self.arrays.x.shape[0]), jnp.float32)
-        return lax.fori_loop(0, count, advance, plgpu.layout_cast(zeros, plgpu.Layout.WGMMA))
+        zeros = jnp.zeros((_STRIP, self.arrays.x.shape[0]), jnp.float32)
+        zeros = plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
+        return lax.fori_loop(0, count, advance, [zeros] * len(_STRIPS))
 
 
 def can_multiply(x: Array, kernel: QArray) -> bool:
@@ -155,8 +197,7 @@ def can_multiply(x: Array, kernel: QArray) -> bool:
     (length, columns), block = kernel.shape, kernel.groups.block
     few_short_floats = len(x) <= MOST_ROWS and x.dtype in (jnp.bfloat16, jnp.float16)
     in_words = kernel.format.bits == 4 and kernel.codes.dtype == jnp.uint32
-    # The copy engine needs whole tiles of 8 words by 32 columns.
-    whole_tiles = length % (8 * CODES_IN_A_WORD) == 0 and columns % 32 == 0
+    whole_tiles = length % _TILE == 0 and columns % 32 == 0
     whole_runs = block is None or block in (RUN, 2 * RUN) or block % _DEPTH == 0
     one_scale = kernel.scale is None or kernel.scale.dtype in _SCALE_DTYPES
     plain_scales = one_scale and kernel.tensor_scale is None
@@ -164,10 +205,12 @@ def can_multiply(x: Array, kernel: QArray) -> bool:
 
 
 def _schedule(rows: int, kernel: QArray, multiprocessors: int) -> _Schedule:
+    """As many splits as can run at once, so that no thread block waits for another to end."""
     length, columns = kernel.shape
     slices = ceil_divide(length, _DEPTH)
-    room = multiprocessors * _THREAD_BLOCKS_ON_A_MULTIPROCESSOR
-    to_fill_the_gpu = room // ceil_divide(columns, _WIDTH)
+    slice_bytes = _DEPTH * (2 * rows + _WIDTH * kernel.nbytes / kernel.size)
+    resident = min(int(_SHARED_BYTES / (_STAGES * slice_bytes)), _MOST_RESIDENT_BLOCKS)
+    to_fill_the_gpu = multiprocessors * resident // ceil_divide(columns, _WIDTH)
     # For each column, a split writes 4 bytes a row, and a float kernel has 2 an input.
     affordable = int(_PARTIAL_SUMS_SHARE * 2 * length / (4 * rows))
     splits = max(min(to_fill_the_gpu, affordable, slices), 1)
@@ -199,22 +242,24 @@ def packed_matmul(
     (rows, length), columns = x.shape, kernel.shape[1]
     padded_rows, tiles = 8 * ceil_divide(rows, 8), ceil_divide(columns, _WIDTH)
     schedule = _schedule(padded_rows, kernel, multiprocessors)
-    expand = expander(kernel.format, x.dtype, simulated)
+    way = expander(kernel.format, x.dtype, simulated)
     padding = (0, padded_rows - rows), (0, schedule.slices * _DEPTH - length)
     scale = kernel.scale
     if scale is not None and scale.dtype == jnp.float8_e8m0fnu:
         scale = lax.bitcast_convert_type(scale, jnp.uint8)
-    arrays = _Operands(jnp.pad(expand.reorder(x), padding), kernel.codes, scale, kernel.zero_point)
+    arrays = _Operands(jnp.pad(way.reorder(x), padding), kernel.codes, scale, kernel.zero_point)
     leaves, structure = jax.tree.flatten(arrays)
 
-    def body(*refs: Ref) -> None:
+    def body(constants: Ref, *refs: Ref) -> None:
+        expand = functools.partial(way, constants=[constants[i] for i in range(len(way.constants))])
         inputs, (out, *slices, filled) = refs[: len(leaves)], refs[len(leaves) :]
         split, tile = index_divmod(lax.axis_index("step"), tiles)
         first, _ = index_divmod(split * schedule.slices, schedule.splits)
         end, _ = index_divmod((split + 1) * schedule.slices, schedule.splits)
         memory = structure.unflatten(inputs), structure.unflatten(slices), filled
-        sums = _ThreadBlock(schedule, expand, *memory, tile * _WIDTH).sums(first, end - first)
-        compat.store(out.at[split, pl.ds(tile * _WIDTH, _WIDTH)], sums)
+        block = _ThreadBlock(schedule, expand, *memory, column=tile * _WIDTH)
+        for column, sums in zip(_STRIPS, block.sums(first, end - first)):
+            compat.store(out.at[split, pl.ds(block.column + column, _STRIP)], sums)
 
     filled = plgpu.Barrier(num_arrivals=len(leaves), num_barriers=_STAGES)
     partial_sums = plgpu.kernel(
@@ -225,5 +270,5 @@ def packed_matmul(
         grid_names=("step",),
         kernel_name="qscale_packed_matmul",
         compiler_params=compat.compiler_params(),
-    )(*leaves)
+    )(way.constants, *leaves)
     return partial_sums[:, :columns, :rows].sum(0).T
