@@ -33,6 +33,8 @@ class Schedule:
         cluster: How many blocks share each load of the right operand.
         band: Tiles are visited in bands of this many clusters' rows, to stay in the L2 cache.
         blocks: How many blocks loop over the tiles. At best, one for each multiprocessor.
+        promotes: Whether each slice's sums are added to a float32 total. The tensor cores' own
+            accumulator keeps fewer bits of fp8 products.
     """
 
     rows: int = 64
@@ -41,11 +43,16 @@ class Schedule:
     cluster: int = 2
     band: int = 4
     blocks: int = H100.multiprocessors
+    promotes: bool = False
 
     @property
     def height(self) -> int:
         """The rows of the result that one cluster holds."""
         return self.rows * _CONSUMERS * self.cluster
+
+
+PROMOTING = Schedule(columns=128, stages=6, promotes=True)
+"""The total takes as many registers as the sums do, so a tile is half as wide."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,28 +126,48 @@ class _ThreadBlock:
     def consume(self, group: Array) -> None:
         """Multiplies the slices, for one warpgroup's rows of each tile."""
         schedule = self.schedule
+        shape = schedule.rows, schedule.columns
+        dtype = jnp.int32 if self.a.dtype == jnp.int8 else jnp.float32
+        registers = plgpu.ACC(shape, dtype)
 
         def slot_of(turn: Array, k: Array | int) -> Array:
             return index_divmod(turn * self.depth + k, schedule.stages)[1]
 
-        def accumulate(turn: Array, sums: Ref) -> Array:
+        def start(turn: Array, k: Array, sums: Ref) -> None:
+            slot = slot_of(turn, k)
+            plgpu.barrier_wait(self.filled.at[slot])
+            a = self.a_slices.at[slot, pl.ds(group * schedule.rows, schedule.rows)]
+            plgpu.wgmma(sums, a, self.b_slices.at[slot].transpose((1, 0)))
+
+        def release(turn: Array, k: Array | int) -> None:
+            plgpu.barrier_arrive(self.emptied.at[slot_of(turn, k)])
+
+        def all_slices(turn: Array, sums: Ref) -> Array:
             @pl.loop(0, self.depth)
             def _(k: Array) -> None:
-                slot = slot_of(turn, k)
-                plgpu.barrier_wait(self.filled.at[slot])
-                a = self.a_slices.at[slot, pl.ds(group * schedule.rows, schedule.rows)]
-                plgpu.wgmma(sums, a, self.b_slices.at[slot].transpose((1, 0)))
+                start(turn, k, sums)
                 plgpu.wgmma_wait(1)
-                pl.when(k > 0)(lambda: plgpu.barrier_arrive(self.emptied.at[slot_of(turn, k - 1)]))
+                pl.when(k > 0)(lambda: release(turn, k - 1))
 
             return sums[...]
 
+        def one_slice(turn: Array, k: Array, sums: Ref) -> Array:
+            start(turn, k, sums)
+            return sums[...]
+
+        def promote(turn: Array, k: Array, total: Array) -> Array:
+            sums = pl.run_scoped(functools.partial(one_slice, turn, k), registers)
+            release(turn, k)
+            return total + sums
+
         @pl.loop(0, self.turns())
         def _(turn: Array) -> None:
-            dtype = jnp.int32 if self.a.dtype == jnp.int8 else jnp.float32
-            registers = plgpu.ACC((schedule.rows, schedule.columns), dtype)
-            sums = pl.run_scoped(functools.partial(accumulate, turn), registers)
-            plgpu.barrier_arrive(self.emptied.at[slot_of(turn, self.depth - 1)])
+            if schedule.promotes:
+                zeros = plgpu.layout_cast(jnp.zeros(shape, dtype), plgpu.Layout.WGMMA)
+                sums = lax.fori_loop(0, self.depth, functools.partial(promote, turn), zeros)
+            else:
+                sums = pl.run_scoped(functools.partial(all_slices, turn), registers)
+                release(turn, self.depth - 1)
             row, column = self.corner(turn)
             self.write(sums, group, row + group * schedule.rows, column)
 

@@ -7,16 +7,21 @@ from collections.abc import Callable, Hashable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from qscale import compat
 from qscale.kernels.dispatch import Lowering, dispatch
 from qscale.ops.backend import may_use_kernel
 from qscale.ops.bilinear import Tensor
 from qscale.ops.methods import narrow
 from qscale.ops.methods.job import Job
+from qscale.ops.primitives import is_default_precision
 
 # The least work for which the kernel was faster than XLA on a Hopper GPU. See docs/gpu.md.
 _FEWEST_MULTIPLY_ADDS = 2**33
 _SHORTEST_SUM = 1024
+
+
+def _needs_promotion(job: Job) -> bool:
+    """Whether fast fp8 sums are too coarse, and adding them to float32 every 128 terms will do."""
+    return narrow.needs_full_fp8_sums(job) and is_default_precision(job.product.op.precision)
 
 
 def applies(job: Job) -> bool:
@@ -24,17 +29,13 @@ def applies(job: Job) -> bool:
     product = job.product
     exact = narrow.is_int8_dot(job) and narrow.fits_int32(job)
     fast = narrow.is_fp8_dot(job) and not narrow.needs_full_fp8_sums(job)
+    # Promoted sums have not run on a GPU, so "auto" does not take them.
+    promoted = _needs_promotion(job) and job.implementation == "pallas"
     batched = set(product.a.labels) & set(product.b.labels) & set(product.result.labels)
-    if not (exact or fast) or batched or job.implementation == "interpret":
+    if not (exact or fast or promoted) or batched or job.implementation == "interpret":
         return False
     work = math.prod(product.result.shape) * job.length
     return may_use_kernel(job.implementation, work, _FEWEST_MULTIPLY_ADDS)
-
-
-def _beats_xla(job: Job, level_dtype: jnp.dtype) -> bool:
-    """cuBLAS is faster where there is no second pass to save, if XLA can be given the codes."""
-    saves_a_pass = bool(job.factors) or level_dtype == jnp.int8
-    return job.length >= _SHORTEST_SUM and (saves_a_pass or compat.CUDA_DOUBLES_8_BIT_SUMS)
 
 
 def _as_matrix(x: Array, tensor: Tensor, rows: list[Hashable], columns: list[Hashable]) -> Array:
@@ -63,7 +64,7 @@ def kernel(lowering: Lowering, job: Job) -> Array | None:
     columns = [label for label in result.labels if label in right_tensor.labels]
     left = _as_matrix(left_levels, left_tensor, rows, summed)
     right = _as_matrix(right_levels, right_tensor, columns, summed)
-    if lowering.optional and not _beats_xla(job, left.dtype):
+    if lowering.optional and job.length < _SHORTEST_SUM:
         return None
     if not matmul.can_multiply(left, right, job.out_dtype, lowering):
         return None
@@ -73,7 +74,8 @@ def kernel(lowering: Lowering, job: Job) -> Array | None:
 
     row_scale = _factor_along(rows, [f for f in job.factors if not by_column(f)], result)
     column_scale = _factor_along(columns, list(filter(by_column, job.factors)), result)
-    schedule = matmul.Schedule(blocks=lowering.gpu.multiprocessors)
+    schedule = matmul.PROMOTING if _needs_promotion(job) else matmul.Schedule()
+    schedule = dataclasses.replace(schedule, blocks=lowering.gpu.multiprocessors)
     y = matmul.scaled_matmul(left, right, row_scale, column_scale, job.out_dtype, schedule)
     order = rows + columns
     y = y.reshape([result.shape[result.labels.index(label)] for label in order])
