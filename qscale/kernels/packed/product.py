@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from qscale import compat
 from qscale.kernels.dispatch import H100
@@ -192,16 +193,16 @@ class _ThreadBlock:
         return lax.fori_loop(0, count, advance, [zeros] * len(_STRIPS))
 
 
-def can_multiply(x: Array, kernel: QArray) -> bool:
-    """Whether `packed_matmul` takes the matrix `x` and the matrix `kernel`."""
+def can_multiply(dtype: DTypeLike, kernel: QArray) -> bool:
+    """Whether `packed_matmul` takes rows of `dtype` and the matrix `kernel`."""
     (length, columns), block = kernel.shape, kernel.groups.block
-    few_short_floats = len(x) <= MOST_ROWS and x.dtype in (jnp.bfloat16, jnp.float16)
+    short_floats = dtype in (jnp.bfloat16, jnp.float16)
     in_words = kernel.format.bits == 4 and kernel.codes.dtype == jnp.uint32
     whole_tiles = length % _TILE == 0 and columns % 32 == 0
     whole_runs = block is None or block in (RUN, 2 * RUN) or block % _DEPTH == 0
     one_scale = kernel.scale is None or kernel.scale.dtype in _SCALE_DTYPES
     plain_scales = one_scale and kernel.tensor_scale is None
-    return few_short_floats and in_words and whole_tiles and whole_runs and plain_scales
+    return short_floats and in_words and whole_tiles and whole_runs and plain_scales
 
 
 def _schedule(rows: int, kernel: QArray, multiprocessors: int) -> _Schedule:
@@ -234,7 +235,7 @@ def packed_matmul(
     """`x @ kernel.dequantize()` in float32.
 
     Args:
-        x: [rows, length].
+        x: [rows, length], with at most `MOST_ROWS` rows.
         kernel: [length, columns], with its rows along the first axis. See `can_multiply`.
         multiprocessors: The GPU's. Sums are split until each has enough thread blocks.
         simulated: Whether the kernel will run in Mosaic GPU's simulator.

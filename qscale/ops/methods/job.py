@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -101,6 +102,9 @@ class Job:
             sums = sums.astype(self.wide_dtype)
         factors = (factor.astype(self.wide_dtype) for factor in self.factors)
         return functools.reduce(jnp.multiply, factors, sums).astype(self.out_dtype)
+
+
+Multiply = Callable[[Job], Array]
 
 
 def _has_short_range(dtype: DTypeLike) -> bool:

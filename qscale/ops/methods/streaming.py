@@ -9,15 +9,15 @@ import functools
 import math
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from qscale.numerics import fence
 from qscale.numerics.columns import INNER, OUTER, Columns, Whole, as_columns, has_columns
-from qscale.numerics.groups import ceil_divide, is_known
+from qscale.numerics.groups import ceil_divide
 from qscale.numerics.qarray import Coded
+from qscale.ops.methods import matrix
 from qscale.ops.methods.job import Job
 from qscale.ops.methods.narrow import fits_int32, is_slow_without_vnni
 from qscale.ops.sharding import vary_like
@@ -39,12 +39,8 @@ Product = Callable[[Array, Columns], Array]
 
 def applies(job: Job) -> bool:
     """Whether `multiply` can do the job, and the kernel is large enough to gain."""
-    product, kernel = job.product, job.b
-    if not (job.can_loop and product.is_dot and is_known(*job.a.shape, *kernel.shape)):
-        return False
-    shared = tuple(a for a, label in enumerate(product.rhs.labels) if label in product.lhs.labels)
-    sums_its_rows = kernel.groups.axes == shared == product.rhs.axes_missing_from(product.out)
-    return sums_its_rows and has_columns(kernel) and math.prod(kernel.shape) >= _FEWEST_WEIGHTS
+    is_large = matrix.is_matrix_product(job) and math.prod(job.b.shape) >= _FEWEST_WEIGHTS
+    return is_large and has_columns(job.b)
 
 
 def _in_registers(x: Array, kernel: Columns) -> Array:
@@ -124,35 +120,13 @@ def _in_int8(levels: Array, kernel: Columns) -> Array:
     return _by_slabs(_in_memory, _SLAB_BYTES, levels, kernel).astype(jnp.float32)
 
 
-def _mapping_to_rows(product: Product) -> Product:
-    """Under `vmap`, more examples are more rows, and so do not each expand the kernel."""
-    mapped = jax.custom_batching.custom_vmap(product)
-
-    @mapped.def_vmap
-    def rule(count: int, is_mapped: list, x: Array, kernel: Columns) -> tuple[Array, bool]:
-        if any(jax.tree.leaves(is_mapped[1])) or not (is_known(count) and count):
-            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_mapped))
-            return jax.vmap(product, axes)(x, kernel), True
-        sums = mapped(x.reshape(-1, x.shape[-1]), kernel)
-        return sums.reshape(*x.shape[:2], *kernel.shape), True
-
-    return mapped
-
-
 def multiply(job: Job) -> Array:
     """The sums."""
-    product, x, kernel = job.product, job.a, job.b
+    x, kernel = job.a, job.b
     method: Product
     if job.on_int8 and fits_int32(job):
         method, x = _in_int8, x.levels
     else:
         x = x.values(job.wide_dtype) if isinstance(x, Coded) else x.astype(job.wide_dtype)
         method = _in_floats
-    left, right = product.lhs.labels, product.rhs.labels
-    rows, summed = [a for a in left if a not in right], [a for a in right if a in left]
-    x = lax.transpose(x, [left.index(label) for label in rows + summed])
-    sums = _mapping_to_rows(method)(x.reshape(-1, job.length), as_columns(kernel))
-    order = rows + [label for label in right if label not in left]
-    sizes = dict(zip(product.out.labels, product.out.shape))
-    sums = sums.reshape([sizes[label] for label in order])
-    return lax.transpose(sums, [order.index(label) for label in product.out.labels])
+    return matrix.multiply(job, method, x, as_columns(kernel))

@@ -10,8 +10,18 @@ from typing import NamedTuple
 
 from jax import Array, lax
 
-from qscale.ops.methods import experts, floats, narrow, streaming, tensor_cores, xnor
-from qscale.ops.methods.job import Job
+from qscale.ops.methods import (
+    experts,
+    floats,
+    in_turn,
+    narrow,
+    one_row,
+    packed_words,
+    streaming,
+    tensor_cores,
+    xnor,
+)
+from qscale.ops.methods.job import Job, Multiply
 
 CPU, CUDA, TPU, OTHER = "cpu", "cuda", "tpu", "default"
 PLATFORMS = OTHER, CPU, CUDA, TPU
@@ -23,19 +33,32 @@ class Method(NamedTuple):
     Attributes:
         platforms: Where it may be used.
         applies: Whether it can do a job, and is the best way to.
-        sums: The job's sums, before its factors. None stands for the GPU kernel, which leaves the
-            job to the next row if it declines when it is lowered.
+        sums: The job's sums, before its factors.
         unless: Picks out the jobs that it leaves to later rows all the same.
     """
 
     platforms: tuple[str, ...]
     applies: Callable[[Job], bool]
-    sums: Callable[[Job], Array] | None
+    sums: Multiply
     unless: Callable[[Job], bool] = lambda job: False
 
-    def takes(self, job: Job, platform: str) -> bool:
-        """Whether this row does `job` on `platform`, if no earlier one does."""
-        return platform in self.platforms and self.applies(job) and not self.unless(job)
+    def takes(self, job: Job) -> bool:
+        """Whether this row does `job`, if no earlier one does."""
+        return self.applies(job) and not self.unless(job)
+
+
+class Detour(NamedTuple):
+    """A row that may hand its job on: a GPU kernel, which can decline when it is lowered, say.
+
+    Attributes:
+        platforms: Where it may be used.
+        takes: Whether a job comes this way.
+        multiply: The job's result, given the job and what the later rows would do with it.
+    """
+
+    platforms: tuple[str, ...]
+    takes: Callable[[Job], bool]
+    multiply: Callable[[Job, Multiply], Array]
 
 
 TABLE = (
@@ -44,7 +67,10 @@ TABLE = (
     Method((CPU,), narrow.is_int8_dot, narrow.int8_dot, unless=narrow.is_slow_on_cpu),
     Method((CPU,), experts.applies, experts.multiply, unless=narrow.is_slow_on_cpu),
     Method((CPU,), floats.sums_over_batch_axes, floats.over_flat_rows),
-    Method((CUDA,), tensor_cores.applies, None),
+    Detour((CUDA,), packed_words.applies, packed_words.multiply),
+    Method((CUDA,), one_row.applies, one_row.multiply),
+    Detour((CUDA,), in_turn.applies, in_turn.multiply),
+    Detour((CUDA,), tensor_cores.applies, tensor_cores.multiply),
     Method((CUDA,), narrow.must_widen_on_cuda, narrow.widened_dot),
     Method((CUDA,), narrow.needs_full_fp8_sums, narrow.full_fp8_dot),
     Method((CUDA, TPU, OTHER), narrow.is_int8_dot, narrow.int8_dot),
@@ -63,23 +89,24 @@ TABLE = (
 class _Choice:
     """What a platform does with a job."""
 
-    sums: Callable[[Job], Array]
-    tries_kernel: bool
-
-    def by_xla(self, job: Job) -> Array:
-        return job.scaled(self.sums(job))
+    detours: tuple[Callable[[Job, Multiply], Array], ...]
+    sums: Multiply
 
     def __call__(self, job: Job) -> Array:
-        return tensor_cores.multiply(job, self.by_xla) if self.tries_kernel else self.by_xla(job)
+        if not self.detours:
+            return job.scaled(self.sums(job))
+        first, *others = self.detours
+        return first(job, _Choice(tuple(others), self.sums))
 
 
 def _choose(job: Job, platform: str) -> _Choice:
-    tries_kernel = False
-    for method in TABLE:
-        if method.takes(job, platform):
-            if method.sums is not None:
-                return _Choice(method.sums, tries_kernel)
-            tries_kernel = True
+    detours = []
+    for row in TABLE:
+        if platform not in row.platforms or not row.takes(job):
+            continue
+        if isinstance(row, Method):
+            return _Choice(tuple(detours), row.sums)
+        detours.append(row.multiply)
     raise AssertionError("The last row of the table takes every job.")
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,7 +11,7 @@ from qscale.kernels.dispatch import Lowering, dispatch
 from qscale.ops.backend import may_use_kernel
 from qscale.ops.bilinear import Tensor
 from qscale.ops.methods import narrow
-from qscale.ops.methods.job import Job
+from qscale.ops.methods.job import Job, Multiply
 from qscale.ops.primitives import is_default_precision
 
 # The least work for which the kernel was faster than XLA on a Hopper GPU. See docs/gpu.md.
@@ -82,7 +82,7 @@ def kernel(lowering: Lowering, job: Job) -> Array | None:
     return lax.transpose(y, [order.index(label) for label in result.labels])
 
 
-def multiply(job: Job, otherwise: Callable[[Job], Array]) -> Array:
+def multiply(job: Job, otherwise: Multiply) -> Array:
     """The job's result: by the kernel if, when it is lowered, that is possible and due."""
     a, b = (dataclasses.replace(x, codes=None) for x in (job.a, job.b))  # Or they count as used.
     job = lax.stop_gradient(dataclasses.replace(job, a=a, b=b))

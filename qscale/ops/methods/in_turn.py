@@ -1,0 +1,38 @@
+"""Products whose packed kernel is not expanded before their input exists.
+
+The expansion depends on parameters alone, so on CUDA XLA may start with every layer's at once.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from qscale.numerics import fence
+from qscale.numerics.qarray import Coded, QArray
+from qscale.ops.methods.job import Job, Multiply, is_bare
+
+
+def applies(job: Job) -> bool:
+    """Whether XLA would write the expanded kernel to memory. It fuses a mere cast with a dot."""
+    product, kernel = job.product, job.b
+    is_packed = isinstance(kernel, Coded) and kernel.codes is not None
+    if product.target != "out" or not is_packed or job.is_empty:
+        return False
+    return not (product.is_dot and is_bare(kernel) and kernel.format.native)
+
+
+def multiply(job: Job, otherwise: Multiply) -> Array:
+    """The job's result, by the later rows of the table."""
+    x = job.a.levels if isinstance(job.a, Coded) else job.a
+    return otherwise(dataclasses.replace(job, b=fence.gated(job.b.pack(), x).unpack()))
+
+
+def dot(job: Job, x: Array, kernel: QArray) -> Array:
+    """The wide sums of any number of rows `x`, as `matrix.multiply` asks for them."""
+    groups, precision = kernel.groups, job.product.op.precision
+    values = groups.flatten(fence.gated(kernel, x).unpack().values(job.dtype))
+    axes = [1], [groups.position]
+    return jnp.tensordot(
+        x, values, axes, precision=precision, preferred_element_type=job.wide_dtype
+    )
