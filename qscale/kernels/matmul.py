@@ -20,6 +20,7 @@ from qscale.kernels.launch import Ref, index_divmod, swizzled
 
 _CONSUMERS = 2  # Warpgroups that multiply. One more only copies.
 _ROW_BYTES = 128  # Of a tile in shared memory, which is the widest that can be swizzled.
+_WORD_BITS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +65,7 @@ class _ThreadBlock:
     b: Ref
     row_scale: Ref
     column_scale: Ref
+    passes: Ref | None
     out: Ref
     a_slices: Ref
     b_slices: Ref
@@ -173,6 +175,25 @@ class _ThreadBlock:
 
         plgpu.wait_smem_to_gmem(0)
 
+    def masked(self, strip: Array, row: Array, column: Array) -> Array:
+        """The strip with that corner, with zeros where its bits of the mask are clear."""
+        if self.passes is None:
+            return strip
+        layout, (height, width) = plgpu.Layout.WGMMA, strip.shape
+        first_word, _ = index_divmod(column, _WORD_BITS)
+        place = plgpu.broadcasted_iota(jnp.int32, strip.shape, 1, layout=layout)
+
+        def word(index: int) -> Array:
+            window = self.passes.at[pl.ds(row, height), first_word + index]
+            words = lax.broadcast_in_dim(compat.load(window, layout.reduce(1)), strip.shape, (0,))
+            return plgpu.layout_cast(words, layout)
+
+        words = word(0)
+        for index in range(1, width // _WORD_BITS):
+            words = jnp.where(place < index * _WORD_BITS, words, word(index))
+        bits = (words >> (place & (_WORD_BITS - 1))) & 1
+        return jnp.where(bits == 1, strip, 0)
+
     def write(self, sums: Array, group: Array, row: Array, column: Array) -> None:
         """Scales the sums and sends them out in strips. What lies beyond an edge is dropped."""
         layout = plgpu.Layout.WGMMA
@@ -188,6 +209,7 @@ class _ThreadBlock:
                 strip *= plgpu.layout_cast(
                     lax.broadcast_in_dim(factor, strip.shape, (axis,)), layout
                 )
+            strip = self.masked(strip, row + i, column + j)
             buffer = self.staging.at[group, count % buffers]
             plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
             buffer[...] = strip.astype(self.out.dtype)
@@ -195,8 +217,11 @@ class _ThreadBlock:
             plgpu.copy_smem_to_gmem(buffer, self.out.at[spans])
 
 
-def _body(schedule: Schedule, *refs: Ref) -> None:
-    block, group = _ThreadBlock(schedule, *refs), lax.axis_index("group")
+def _body(schedule: Schedule, operands: Any, *refs: Ref) -> None:
+    """`operands` is the structure of the first `refs`, among which the mask may be missing."""
+    inputs, others = refs[: operands.num_leaves], refs[operands.num_leaves :]
+    block = _ThreadBlock(schedule, *operands.unflatten(inputs), *others)
+    group = lax.axis_index("group")
 
     @pl.when(group == _CONSUMERS)
     def _() -> None:
@@ -225,15 +250,21 @@ def scaled_matmul(
     column_scale: Array,
     dtype: DTypeLike,
     schedule: Schedule | None = None,
+    passes: Array | None = None,
 ) -> Array:
     """`(a @ b.T) * row_scale[:, None] * column_scale` in `dtype`.
 
+    It is 0 where a bit of `passes`, which is from `pack_mask`, is clear.
     The copy engine needs whole tiles of 8 rows by 128 bytes in a, b and the result.
     """
     schedule = schedule or Schedule()
     down, across = pl.cdiv(len(a), schedule.height), pl.cdiv(len(b), schedule.columns)
-    row_scale = jnp.pad(row_scale, (0, down * schedule.height - len(a)))
-    column_scale = jnp.pad(column_scale, (0, across * schedule.columns - len(b)))
+    spare_rows, spare_columns = down * schedule.height - len(a), across * schedule.columns - len(b)
+    row_scale = jnp.pad(row_scale, (0, spare_rows))
+    column_scale = jnp.pad(column_scale, (0, spare_columns))
+    if passes is not None:
+        passes = jnp.pad(passes, ((0, spare_rows), (0, spare_columns // 8))).view(jnp.int32)
+    arrays, operands = jax.tree.flatten((a, b, row_scale, column_scale, passes))
     signals: Any = {"num_arrivals": _CONSUMERS, "num_barriers": schedule.stages}
     clustered = schedule.cluster > 1
     scratch = (
@@ -246,7 +277,7 @@ def scaled_matmul(
         else plgpu.Barrier(**signals),
     )
     return plgpu.kernel(
-        functools.partial(_body, schedule),
+        functools.partial(_body, schedule, operands),
         out_type=jax.ShapeDtypeStruct((len(a), len(b)), dtype),
         scratch_types=scratch,
         grid=(min(schedule.blocks // schedule.cluster, down * across),),
@@ -257,4 +288,4 @@ def scaled_matmul(
         thread_name="group",
         kernel_name="qscale_matmul",
         compiler_params=compat.compiler_params(),
-    )(a, b, row_scale, column_scale)
+    )(*arrays)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qscale.numerics import random, reductions
-from qscale.numerics.estimators import Rounded
+from qscale.numerics.estimators import Clipped, Rounded
 from qscale.numerics.formats import HUGE, TINY, Binary, nan_unless, widen
 from qscale.numerics.groups import Axes, Groups, is_known
 from qscale.numerics.packing import pack_mask
@@ -50,6 +50,12 @@ class Request:
     def masks(self) -> bool:
         """Whether a mask comes with the codes."""
         return self.quantizer.masks and not (self.cotangent or self.saved)
+
+    @property
+    def only_masks(self) -> bool:
+        """Whether the mask is all that the quantizer does to a gradient."""
+        is_learned = isinstance(self.quantizer.rule, LearnedRule)
+        return self.masks and type(self.quantizer.gradient) is Clipped and not is_learned
 
     @property
     def flags_rows(self) -> bool:

@@ -44,6 +44,11 @@ def may_use_kernel(implementation: str, work: int, least: int) -> bool:
     return implementation != "xla"
 
 
+def tries_untested(implementation: str) -> bool:
+    """Whether to take kernels and variants that have not run on a GPU. docs/gpu.md lists them."""
+    return implementation in ("pallas", "interpret")
+
+
 def _may_quantize(x: Array, requests: list[Request], implementation: str) -> bool:
     rounds = x.size != 0 and any(request.quantizer.element.bits < 32 for request in requests)
     return rounds and may_use_kernel(implementation, x.size, _FEWEST_ELEMENTS)

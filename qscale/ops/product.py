@@ -28,6 +28,7 @@ from qscale.ops.methods.job import Operand, make_job
 from qscale.ops.notes import Claim, Reach, claimed, deferring, stand_in
 from qscale.ops.quantize import (
     as_float,
+    encode_masked,
     encode_operand,
     fake_quantize_operand,
     require_key,
@@ -78,18 +79,22 @@ class _Setup:
         forward = dataclasses.replace(self.forward, op=self.forward.op.given(group_sizes))
         return dataclasses.replace(self, forward=forward)
 
-    def multiply(self, target: Target, a: Operand, b: Operand) -> Array:
-        """The product that gives `target`, times its factor."""
+    def multiply(
+        self, target: Target, a: Operand, b: Operand, passes: Array | None = None
+    ) -> Array:
+        """The product that gives `target`, times its factor. See `Job` for `passes`."""
         dtypes = self.dtype, self.out_dtype if target == "out" else self.dtype
         product, factor = self.forward.to(target), self.factors.of(target)
-        return table.multiply(make_job(product, a, b, *dtypes, factor, self.implementation))
+        job = make_job(product, a, b, *dtypes, factor, self.implementation)
+        return table.multiply(dataclasses.replace(job, passes=passes))
 
 
 class _Side(NamedTuple):
     """What an operand brings besides its carrier. None of it has a gradient."""
 
     coded: Coded | None  # None: the carrier is the value.
-    original: Array | None  # What `act_bwd` or `weight_bwd` quantizes.
+    original: Array | None = None  # What `act_bwd` or `weight_bwd` quantizes.
+    passes: Array | None = None  # The estimator's mask, if the backward product is to apply it.
 
 
 class _Pattern(NamedTuple):
@@ -109,16 +114,22 @@ def apply_function(function: Any, x: Array, name: str) -> Array:
 
 def _apply_role(
     name: str, x: Array, tensor: Tensor, axes: Axes, state: State | None, key: Any, setup: _Setup
-) -> tuple[Array, Coded | None]:
-    """The carrier and codes of `x` in a role, or its float value and None."""
+) -> tuple[Array, _Side]:
+    """The carrier and codes of `x` in a role, or its float value and no codes."""
     role = roles.role_of(setup.config, name)
     if not isinstance(role, Quantizer):
-        return x if role is None else apply_function(role, x, name), None
+        return x if role is None else apply_function(role, x, name), _Side(None)
     if role.element.bits == 32 and not role.noise and x.dtype.itemsize <= 4:
-        return x, None
+        return x, _Side(None)
     request = roles.request(name, role, roles.role_axes(role, setup.forward, tensor, axes))
     arguments = x, state, key, request, setup.implementation, name
-    return (fake_quantize_operand(*arguments), None) if role.noise else encode_operand(*arguments)
+    if role.noise:
+        return fake_quantize_operand(*arguments), _Side(None)
+    if request.only_masks and backend.tries_untested(setup.implementation):
+        coded, mask = encode_masked(*arguments)
+        return x, _Side(coded, passes=mask)
+    carrier, coded = encode_operand(*arguments)
+    return carrier, _Side(coded)
 
 
 def _masked(operand: Operand, mask: Array | None) -> Operand:
@@ -154,12 +165,12 @@ def _save(target: Target, carrier: Any, side: _Side, key: Any, setup: _Setup) ->
     name, role = roles.cotangent_role(setup.config, target)
     if isinstance(role, Quantizer) and role.random:
         require_key(key, role, name)  # Here, where the user's own call is still on the stack.
-    value, coded = carrier, side.coded
+    value = carrier
     if side.original is not None:
         product, name = setup.forward.to(target), "weight_bwd" if target == "lhs" else "act_bwd"
         axes = product.b.axes_missing_from(product.result)
-        value, coded = _apply_role(name, side.original, product.b, axes, None, key, setup)
-    return value if coded is None else coded.for_backward()
+        value, side = _apply_role(name, side.original, product.b, axes, None, key, setup)
+    return value if side.coded is None else side.coded.for_backward()
 
 
 def _multiply_forward(
@@ -176,7 +187,8 @@ def _multiply_forward(
     out = _forward_product(setup, lhs, rhs, sides, pattern, key)
     if jax.tree.leaves(sides):
         out, saved = _first_order_only((out, saved), (lhs, rhs))
-    return out, (saved, pattern, key)
+    passes = {"lhs": sides[0].passes, "rhs": sides[1].passes}
+    return out, (saved, passes, pattern, key)
 
 
 def _quantize_cotangent(
@@ -208,7 +220,7 @@ def _quantize_cotangent(
 
 
 def _multiply_backward(setup: _Setup, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
-    saved, (mask, group_sizes), key = residuals
+    saved, passes, (mask, group_sizes), key = residuals
     setup = setup.given(group_sizes)
     if any(isinstance(operand, QArray | Coded) for operand in saved.values()):
         saved, cotangent = fence.after(saved, cotangent)
@@ -222,7 +234,7 @@ def _multiply_backward(setup: _Setup, residuals: Any, cotangent: Array) -> tuple
             operand = operand.unscaled()
         operands[target] = operand
     gradients = {
-        target: setup.multiply(target, quantized, operands[target])
+        target: setup.multiply(target, quantized, operands[target], passes[target])
         for target, quantized in _quantize_cotangent(cotangent, folds, key, setup).items()
     }
     return gradients.get("lhs"), gradients.get("rhs"), None, None, None
@@ -238,19 +250,22 @@ def _quantize_and_multiply(
     config, forward = setup.config, setup.forward
     lhs, rhs, scales = vary_like((lhs, rhs, scales), pattern, key)
     axes = forward.op.row_axes(forward.lhs, forward.out)
-    left, coded = _apply_role("act", lhs, forward.lhs, axes, scales.get("act"), key, setup)
-    left_side = _Side(coded, None if config.act_bwd is None else lax.stop_gradient(lhs))
+    left, left_side = _apply_role("act", lhs, forward.lhs, axes, scales.get("act"), key, setup)
+    if config.act_bwd is not None:
+        left_side = left_side._replace(original=lax.stop_gradient(lhs))
     if isinstance(rhs, QArray):
-        right, coded = None, rhs.unpack()
+        coded = rhs.unpack()
+        right, right_side = None, _Side(coded)
         rhs = coded.values(setup.dtype)
         if isinstance(config.weight, Quantizer) and config.weight.noise:
-            right, coded = with_noise(rhs, rhs, config.weight, key, "weight"), None
+            right, right_side = with_noise(rhs, rhs, config.weight, key, "weight"), _Side(None)
     else:
         axes = forward.rhs.axes_missing_from(forward.out)
-        right, coded = _apply_role(
+        right, right_side = _apply_role(
             "weight", rhs, forward.rhs, axes, scales.get("weight"), key, setup
         )
-    right_side = _Side(coded, None if config.weight_bwd is None else lax.stop_gradient(rhs))
+    if config.weight_bwd is not None:
+        right_side = right_side._replace(original=lax.stop_gradient(rhs))
     return _multiply(setup, left, right, (left_side, right_side), pattern, key)
 
 

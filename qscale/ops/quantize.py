@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from qscale.numerics import encoding, imitation
-from qscale.numerics.encoding import Request
+from qscale.numerics.encoding import Encoded, Request
 from qscale.numerics.groups import canonical_axes
 from qscale.numerics.qarray import Coded, QArray
 from qscale.numerics.quantizer import Quantizer, as_quantizer
@@ -63,6 +63,20 @@ def _examples(x: Array, role: str) -> int:
     return x.shape[0] if role == "act" and x.ndim > 1 else 1
 
 
+def encode_masked(
+    x: Array,
+    state: State | None,
+    key: Array | None,
+    request: Request,
+    implementation: str,
+    role: str,
+) -> Encoded:
+    """x's codes and mask. Where `request.only_masks`, x is the carrier once the mask is applied."""
+    state = encoding.usable_state(state, x.shape, request)
+    seed = rounding_seed(key, request.quantizer, role)
+    return backend.encode(*lax.stop_gradient((x, state)), seed, request, implementation)
+
+
 def encode_operand(
     x: Array,
     state: State | None,
@@ -72,9 +86,8 @@ def encode_operand(
     role: str,
 ) -> tuple[Array, Coded]:
     """The carrier of x's gradient (see `encoding.carrier`), and x's codes."""
+    encoded = encode_masked(x, state, key, request, implementation, role)
     state = encoding.usable_state(state, x.shape, request)
-    seed = rounding_seed(key, request.quantizer, role)
-    encoded = backend.encode(*lax.stop_gradient((x, state)), seed, request, implementation)
     return encoding.carrier(x, encoded, state, request, _examples(x, role)), encoded.coded
 
 

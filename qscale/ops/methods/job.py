@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from qscale.numerics.packing import unpack_mask
 from qscale.numerics.qarray import Coded
 from qscale.ops.bilinear import Pass
 from qscale.ops.sharding import is_partitioned
@@ -43,6 +44,7 @@ class Job:
         out_dtype: The result's dtype.
         wide: Whether sums need float32 although `out_dtype` or `dtype` is narrower.
         implementation: "auto", "xla", "pallas" or "interpret".
+        passes: Packed bits, one for each element of the result, which is 0 where they are clear.
     """
 
     a: Any
@@ -53,6 +55,7 @@ class Job:
     out_dtype: DTypeLike = _static()
     wide: bool = _static()
     implementation: str = _static()
+    passes: Array | None = None
 
     @property
     def length(self) -> int:
@@ -101,7 +104,13 @@ class Job:
         if self.factors:
             sums = sums.astype(self.wide_dtype)
         factors = (factor.astype(self.wide_dtype) for factor in self.factors)
-        return functools.reduce(jnp.multiply, factors, sums).astype(self.out_dtype)
+        return self.masked(functools.reduce(jnp.multiply, factors, sums).astype(self.out_dtype))
+
+    def masked(self, result: Array) -> Array:
+        """`result`, with zeros where `passes` says."""
+        if self.passes is None:
+            return result
+        return jnp.where(unpack_mask(self.passes, result.shape), result, 0)
 
 
 Multiply = Callable[[Job], Array]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qscale.kernels.dispatch import Lowering, dispatch
-from qscale.ops.backend import may_use_kernel
+from qscale.ops.backend import may_use_kernel, tries_untested
 from qscale.ops.bilinear import Tensor
 from qscale.ops.methods import narrow
 from qscale.ops.methods.job import Job, Multiply
@@ -29,8 +29,7 @@ def applies(job: Job) -> bool:
     product = job.product
     exact = narrow.is_int8_dot(job) and narrow.fits_int32(job)
     fast = narrow.is_fp8_dot(job) and not narrow.needs_full_fp8_sums(job)
-    # Promoted sums have not run on a GPU, so "auto" does not take them.
-    promoted = _needs_promotion(job) and job.implementation == "pallas"
+    promoted = _needs_promotion(job) and tries_untested(job.implementation)
     batched = set(product.a.labels) & set(product.b.labels) & set(product.result.labels)
     if not (exact or fast or promoted) or batched or job.implementation == "interpret":
         return False
@@ -76,10 +75,14 @@ def kernel(lowering: Lowering, job: Job) -> Array | None:
     column_scale = _factor_along(columns, list(filter(by_column, job.factors)), result)
     schedule = matmul.PROMOTING if _needs_promotion(job) else matmul.Schedule()
     schedule = dataclasses.replace(schedule, blocks=lowering.gpu.multiprocessors)
-    y = matmul.scaled_matmul(left, right, row_scale, column_scale, job.out_dtype, schedule)
     order = rows + columns
+    # A mask's bits lie along the result's last axis, in whole bytes.
+    masks = tuple(order) == result.labels and result.shape[-1] % 8 == 0
+    passes = job.passes.reshape(len(left), -1) if masks and job.passes is not None else None
+    y = matmul.scaled_matmul(left, right, row_scale, column_scale, job.out_dtype, schedule, passes)
     y = y.reshape([result.shape[result.labels.index(label)] for label in order])
-    return lax.transpose(y, [order.index(label) for label in result.labels])
+    y = lax.transpose(y, [order.index(label) for label in result.labels])
+    return y if masks else job.masked(y)
 
 
 def multiply(job: Job, otherwise: Multiply) -> Array:
