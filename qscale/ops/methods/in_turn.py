@@ -6,11 +6,12 @@ The expansion depends on parameters alone, so on CUDA XLA may start with every l
 import dataclasses
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from qscale.numerics import fence
 from qscale.numerics.qarray import Coded, QArray
 from qscale.ops.methods.job import Job, Multiply, is_bare
+from qscale.ops.sharding import is_partitioned
 
 
 def applies(job: Job) -> bool:
@@ -24,8 +25,12 @@ def applies(job: Job) -> bool:
 
 def multiply(job: Job, otherwise: Multiply) -> Array:
     """The job's result, by the later rows of the table."""
-    x = job.a.levels if isinstance(job.a, Coded) else job.a
-    return otherwise(dataclasses.replace(job, b=fence.gated(job.b.pack(), x).unpack()))
+    x, packed = job.a, job.b.pack()
+    if is_partitioned(x, packed):  # A gate reads one element of x, which one device alone has.
+        x, packed = lax.optimization_barrier((x, packed))
+    else:  # Under a scan, a barrier would have the codes copied out of their stack.
+        packed = fence.gated(packed, x.levels if isinstance(x, Coded) else x)
+    return otherwise(dataclasses.replace(job, a=x, b=packed.unpack()))
 
 
 def dot(job: Job, x: Array, kernel: QArray) -> Array:

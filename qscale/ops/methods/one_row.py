@@ -43,6 +43,7 @@ def _sums(job: Job, x: Array, packed: QArray) -> Array:
     kernel, groups, block = packed.unpack(), packed.groups, _block(packed.groups)
     levels = jnp.moveaxis(groups.flatten(kernel.levels), groups.position, 0)
     row, levels = (_in_blocks(each.astype(job.wide_dtype), block) for each in (x[0], levels))
+    row = lax.optimization_barrier(row)  # Or XLA may fuse what gives the row, and not the codes.
     sums = (jnp.expand_dims(row, range(2, levels.ndim)) * levels).sum(1)
     # XLA would merge the two reductions into one, which it does not fuse with the unpacking.
     sums = lax.optimization_barrier(sums)

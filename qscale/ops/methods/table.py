@@ -100,7 +100,7 @@ class _Choice:
 
 
 def _choose(job: Job, platform: str) -> _Choice:
-    detours = []
+    detours: list[Callable[[Job, Multiply], Array]] = []
     for row in TABLE:
         if platform not in row.platforms or not row.takes(job):
             continue
