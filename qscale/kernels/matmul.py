@@ -65,7 +65,7 @@ class _ThreadBlock:
     b: Ref
     row_scale: Ref
     column_scale: Ref
-    passes: Ref | None
+    passes: Ref  # None if there is no mask.
     out: Ref
     a_slices: Ref
     b_slices: Ref

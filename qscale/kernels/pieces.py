@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from qscale import compat
+from qscale.kernels import squares
 from qscale.kernels.launch import Ref, index_divmod, launch
 from qscale.kernels.tiling import Tiling
 from qscale.numerics.groups import Axes, Shape, ceil_divide
@@ -23,6 +24,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 # Which of a tile's three axes a value has.
 SCALAR, ROW, COLUMN, FULL, VECTOR = (), (0,), (1, 2), (0, 1, 2), (0, 1)
+TRANSPOSED = (1, 2, 0)  # For outputs, with `Squares`.
 
 
 def axes_of(operand: Shape, shape: Shape, split: int) -> Axes:
@@ -90,6 +92,11 @@ class Piece:
 
     def write(self, ref: Ref, value: Array, axes: Axes) -> None:
         """Stores the piece's share of an output. With `COLUMN`, each row of tiles has its own."""
+        if axes == TRANSPOSED:
+            columns = pl.ds(self.vector * self.shape[2], squares.COLUMNS)
+            window = ref.at[columns, pl.ds(self.row, squares.HEIGHT)]
+            self._store(window, squares.transposed(value.astype(ref.dtype), self.interpret))
+            return
         if axes == COLUMN:
             ref = ref.at[index_divmod(self.row, self.shape[0])[0]]
         if axes == FULL and not self.interpret:
@@ -100,6 +107,9 @@ class Piece:
             return
         if not value.ndim:
             value = self._laid_out(jnp.broadcast_to(value, window.shape), axes)
+        self._store(window, value)
+
+    def _store(self, window: Ref, value: Array) -> None:
         if self.interpret:
             window[...] = value
         else:
@@ -160,6 +170,8 @@ def _arrange(operand: Array, shape: Shape, split: int, axes: Axes, tiling: Tilin
 
 def _restore(result: Array, axes: Axes, tiling: Tiling) -> Array:
     """An output as a matrix, without its padding."""
+    if axes == TRANSPOSED:
+        return result
     matrix = result.reshape(len(result), -1)
     columns = ceil_divide(tiling.columns, tiling.tile[2]) if axes == VECTOR else tiling.columns
     return matrix[: tiling.rows, :columns]
@@ -205,6 +217,8 @@ def map_pieces(
         body(pieces, jax.tree.unflatten(tree, readers), writers)
 
     def array(out: Output) -> jax.ShapeDtypeStruct:
+        if out.axes == TRANSPOSED:
+            return jax.ShapeDtypeStruct((tiling.columns, tiling.rows), out.dtype)
         sizes = [tiling.padded[a] for a in out.axes]
         # Given a reshape to undo, XLA's GPU backend transposes codes there and back.
         if out.axes == FULL and not interpret:

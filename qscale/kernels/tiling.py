@@ -15,7 +15,7 @@ from typing import Any, Literal
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from qscale.numerics.groups import ceil_divide
+from qscale.numerics.groups import Axes, Shape, ceil_divide
 
 THREADS, WARP, WARPS = 128, 32, 4
 WIDTH = 8
@@ -40,6 +40,13 @@ def _floor_power(n: int) -> int:
 
 def _ceil_power(n: int) -> int:
     return 1 << (n - 1).bit_length()
+
+
+def tiled_layout(tiles: tuple[Shape, ...], warp_axes: Axes, lane_axes: Axes) -> Any:
+    """A register layout. Of the tiled shape's axes, the last is the one that a register holds."""
+    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), warp_axes, lane_axes, -1, _check_canonical=False)
+    layout = layout.canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,12 +98,7 @@ class Tiling:
         """The register layout of a tile."""
         width = self.tile[2]
         lanes = [threads // warps for threads, warps in zip(self.threads, self.warps)]
-        tiling = plgpu.Tiling(((*self.threads, width), (*lanes, width), (width,)))
-        layout = mgpu.TiledLayout(tiling, (-7, -6), (-4, -3), -1, _check_canonical=False)
-        layout = layout.canonicalize()
-        return plgpu.Layout.TILED(
-            layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim
-        )
+        return tiled_layout(((*self.threads, width), (*lanes, width), (width,)), (-7, -6), (-4, -3))
 
 
 def _spread(

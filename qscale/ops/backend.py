@@ -77,7 +77,7 @@ def encode(
     with _scope(request):
         if not _may_quantize(x, [request], implementation):
             return encoding.encode(x, state, seed, request)
-        variant = Variant(None, state, seed, request)
+        variant = Variant(None, state, seed, request, tries_untested(implementation))
         return _quantize(x, [variant], implementation)[0].encoded(variant)
 
 
@@ -88,7 +88,7 @@ def round_trip(
     if not _may_quantize(x, [request], implementation):
         encoded = encode(x, state, seed, request, "xla")
         return encoded.coded.values(), encoded
-    variant = Variant(None, state, seed, request)
+    variant = Variant(None, state, seed, request, may_transpose=False)
     with _scope(request):
         (result,) = _quantize(x, [variant], implementation)
     return result.values, result.encoded(variant)
@@ -100,7 +100,8 @@ def encode_cotangent(
     implementation: str,
 ) -> list[Encoded]:
     """Quantizes a cotangent once for each (factor to multiply it by first, seed, request)."""
-    variants = [Variant(fold, {}, seed, request) for fold, seed, request in ways]
+    may_transpose = tries_untested(implementation)
+    variants = [Variant(fold, {}, seed, request, may_transpose) for fold, seed, request in ways]
     if not _may_quantize(cotangent, [variant.request for variant in variants], implementation):
         return [
             encode(variant.folded(cotangent), {}, variant.seed, variant.request, "xla")

@@ -165,12 +165,16 @@ def _save(target: Target, carrier: Any, side: _Side, key: Any, setup: _Setup) ->
     name, role = roles.cotangent_role(setup.config, target)
     if isinstance(role, Quantizer) and role.random:
         require_key(key, role, name)  # Here, where the user's own call is still on the stack.
-    value = carrier
+    value, coded = carrier, side.coded
     if side.original is not None:
         product, name = setup.forward.to(target), "weight_bwd" if target == "lhs" else "act_bwd"
         axes = product.b.axes_missing_from(product.result)
         value, side = _apply_role(name, side.original, product.b, axes, None, key, setup)
-    return value if side.coded is None else side.coded.for_backward()
+        coded = side.coded
+    elif carrier is not None and coded is not None and coded.format.native:
+        # A kernel may have written codes too, but they lie as the forward product needs them.
+        coded = dataclasses.replace(coded, codes=None)
+    return value if coded is None else coded.for_backward()
 
 
 def _multiply_forward(

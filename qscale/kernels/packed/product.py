@@ -127,7 +127,7 @@ class _Strip:
         window = self.slot, pl.ds(self.part * count, count), pl.ds(self.column, _STRIP)
         words = compat.load(self.slices.codes.at[window], WORDS)
         for block in range(self.schedule.blocks_in_a_part):
-            registers = plgpu.ACC(total.shape, jnp.float32)
+            registers = plgpu.ACC((_STRIP, total.shape[1]), jnp.float32)
             sums = pl.run_scoped(functools.partial(self.block_sums, block, words), registers)
             if self.slices.scale is not None:
                 scale = _as_float32(self.for_each_column(self.slices.scale, block))
@@ -182,7 +182,7 @@ class _ThreadBlock:
             totals = lax.fori_loop(0, _DEPTH // self.schedule.part, add_part, totals)
 
             @pl.when(step + _STAGES < count)
-            def _() -> None:
+            def refill() -> None:
                 plgpu.commit_smem()  # Every warp must have read the slot before it is overwritten.
                 self.fetch(first + step + _STAGES, slot)
 
@@ -249,7 +249,8 @@ def packed_matmul(
     if scale is not None and scale.dtype == jnp.float8_e8m0fnu:
         scale = lax.bitcast_convert_type(scale, jnp.uint8)
     arrays = _Operands(jnp.pad(way.reorder(x), padding), kernel.codes, scale, kernel.zero_point)
-    leaves, structure = jax.tree.flatten(arrays)
+    leaves = jax.tree.leaves(arrays)
+    structure: Any = jax.tree.structure(arrays)
 
     def body(constants: Ref, *refs: Ref) -> None:
         expand = functools.partial(way, constants=[constants[i] for i in range(len(way.constants))])

@@ -15,17 +15,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 
+from qscale.kernels.tiling import tiled_layout
+
 LANES = 4
 """How many threads share a row of `wgmma`'s left operand. Each holds two neighbours in eight."""
 
-
-def _words_layout() -> Any:
-    tiling = plgpu.Tiling(((LANES, 64), (LANES, 16), (LANES, 8), (1,)))
-    layout = mgpu.TiledLayout(tiling, (-6,), (-2, -3), -1, _check_canonical=False).canonicalize()
-    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
-
-
-WORDS = _words_layout()
+WORDS = tiled_layout(((LANES, 64), (LANES, 16), (LANES, 8), (1,)), (-6,), (-2, -3))
 """For [words, columns]: a thread holds every fourth word of the columns that are its rows in
 `wgmma`'s left operand. So no code has to move between threads."""
 
@@ -43,7 +38,7 @@ def pick_bytes(low: Array, high: Array, selectors: Array, simulated: bool) -> Ar
             result |= ((source >> 8 * (selector & 3)) & 255) << 8 * byte
         return result
 
-    result_type = plgpu.ShapeDtypeStruct(selectors.shape, jnp.uint32, WORDS)
+    result_type = plgpu.ShapeDtypeStruct(selectors.shape, selectors.dtype, WORDS)
 
     @plgpu.inline_mgpu(arg_types=(WORDS,) * 3, return_type=result_type)
     def permute(_: Any, *operands: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
@@ -75,7 +70,7 @@ def as_left_operand(pairs: Sequence[Array], dtype: DTypeLike, simulated: bool) -
         halves = lax.bitcast_convert_type(jnp.stack(pairs), dtype)
         return halves.transpose(2, 0, 1, 3).reshape(shape)
 
-    result_type = plgpu.ShapeDtypeStruct(shape, dtype, plgpu.Layout.WGMMA)
+    result_type = plgpu.ShapeDtypeStruct(shape, jnp.dtype(dtype), plgpu.Layout.WGMMA)
 
     @plgpu.inline_mgpu(arg_types=(WORDS,) * len(pairs), return_type=result_type)
     def reinterpret(_: Any, *operands: mgpu.FragmentedArray) -> mgpu.FragmentedArray:

@@ -10,7 +10,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from qscale.kernels.pieces import COLUMN, FULL, ROW, VECTOR, Output, Piece, Writer, map_pieces
+from qscale.kernels.pieces import (
+    COLUMN,
+    FULL,
+    ROW,
+    TRANSPOSED,
+    VECTOR,
+    Output,
+    Piece,
+    Writer,
+    map_pieces,
+)
 from qscale.kernels.quantizing import matrices
 from qscale.kernels.quantizing.matrices import Matrix
 from qscale.numerics import encoding, random, reductions
@@ -58,7 +68,12 @@ class Recipe:
 
     def outputs(self, group_axes: Axes) -> dict[str, Output]:
         """What it writes, where a scale has the tile's `group_axes`."""
-        axes = {"step": group_axes, "zero_point": group_axes, "codes": VECTOR}
+        axes = {
+            "step": group_axes,
+            "zero_point": group_axes,
+            "codes": VECTOR,
+            "transposed": TRANSPOSED,
+        }
         if self.packs_mask:
             axes["mask"] = VECTOR
         return {name: Output(axes.get(name, FULL), dtype) for name, dtype in self.dtypes.items()}
@@ -107,6 +122,8 @@ def _round(
     levels, inside = encoding.round_levels(x, step, zero_point, u, given.state, recipe.request)
     if "levels" in write:
         write["levels"](piece, levels)
+    if "transposed" in write:
+        write["transposed"](piece, levels)
     if "values" in write:
         write["values"](piece, to_values(levels, step, recipe.dtypes["values"]))
     if "codes" in write:
@@ -147,8 +164,8 @@ def run(
 ) -> list[dict[str, Array]]:
     """Runs one kernel, and gives each recipe's outputs by name.
 
-    Those with a value for each element have x's shape, and the others are flat. With no `matrix`,
-    no recipe measures, and any tiles will do.
+    Those with a value for each element have x's shape, unless they are transposed. The others are
+    flat. With no `matrix`, no recipe measures, and any tiles will do.
     """
     matrix = matrix or matrices.elementwise(x.shape, jax.tree.leaves(arrays), width)
     group_axes = COLUMN if matrix.tiling.pools == "column" else ROW
@@ -170,8 +187,8 @@ def run(
     results = map_pieces(body, operands, outputs, *matrix, f"qscale_quantize_{formats}", interpret)
 
     def shaped(variant: int, name: str) -> Array:
-        is_full = outputs[variant, name].axes == FULL
-        return results[variant, name].reshape(x.shape if is_full else -1)
+        result, axes = results[variant, name], outputs[variant, name].axes
+        return result if axes == TRANSPOSED else result.reshape(x.shape if axes == FULL else -1)
 
     return [
         {name: shaped(variant, name) for name in recipe.dtypes}

@@ -13,22 +13,41 @@ from qscale.kernels.partitioning import on_shards
 from qscale.kernels.quantizing import device, matrices
 from qscale.kernels.quantizing.device import Recipe, VariantArrays
 from qscale.kernels.quantizing.matrices import Matrix
-from qscale.kernels.quantizing.variants import Forms, Variant, reference
+from qscale.kernels.quantizing.variants import Forms, Variant, reference, transposes_codes
 from qscale.numerics import encoding, packing, random
 from qscale.numerics.qarray import full_step
 from qscale.numerics.scales import Fixed, Scale
 
 
-def _recipe(variant: Variant, types: Forms, wanted: Forms, measures: bool, sharded: bool) -> Recipe:
+def _matrix_for_codes(variant: Variant, types: Forms, wanted: Forms) -> Matrix | None:
+    """The matrix that the kernel needs in order to write the codes, if they are transposed."""
+    if not (wanted.codes and transposes_codes(variant, types.levels)):
+        return None
+    return matrices.in_squares(types.levels.shape, len(variant.request.axes))
+
+
+def _recipe(
+    variant: Variant,
+    types: Forms,
+    wanted: Forms,
+    matrix: Matrix | None,
+    measures: bool,
+    sharded: bool,
+) -> Recipe:
     """What the kernel is to write. It packs only whole rows, which a shard may not have."""
     shape, bits = types.levels.shape, variant.request.quantizer.element.bits
     dtypes: dict[str, DTypeLike] = {}
-    if wanted.levels or (wanted.codes and sharded):
+    needed = _matrix_for_codes(variant, types, wanted)
+    xla_packs = sharded or needed not in (None, matrix)
+    if wanted.levels or (wanted.codes and xla_packs):
         dtypes["levels"] = types.levels.dtype
     if wanted.values:
         dtypes["values"] = types.values.dtype
-    if wanted.codes and not sharded:
-        dtypes["codes"] = jnp.dtype(f"uint{8 * bits}")
+    if wanted.codes and not xla_packs:
+        if needed is None:
+            dtypes["codes"] = jnp.dtype(f"uint{8 * bits}")
+        else:
+            dtypes["transposed"] = types.codes.dtype
     if wanted.mask:
         dtypes["mask"] = jnp.uint8
     if measures and wanted.scale.step:
@@ -88,6 +107,8 @@ def _forms(
         mask = mask.reshape(types.mask.shape) if recipe.packs_mask else packing.pack_mask(mask)
     if codes is not None:
         codes = _as_words(codes, types.codes)
+    elif "transposed" in written:
+        codes = written["transposed"].reshape(types.codes.shape)
     elif types.codes is not None and levels is not None and not recipe.measures:
         unpacked = Forms(levels, scale, codes=None, mask=None, values=types.values)
         codes = unpacked.encoded(variant).coded.pack().codes
@@ -137,8 +158,12 @@ def run_variants(x: Array, variants: list[Variant], lowering: Lowering) -> list[
     width = _width(x, wanted)
     results: dict[int, Forms] = {}
     for matrix, measures in _launches(x, variants, width, sharded).items():
+        if matrix is None and not sharded:
+            needs = (_matrix_for_codes(variants[i], types[i], wanted[i]) for i in measures)
+            matrix = next(filter(None, needs), None)
         recipes = [
-            _recipe(variants[i], types[i], wanted[i], measures[i], sharded) for i in measures
+            _recipe(variants[i], types[i], wanted[i], matrix, measures[i], sharded)
+            for i in measures
         ]
         arrays, scales = zip(*(_arrays(x, variants[i], measures[i], sharded) for i in measures))
         run = functools.partial(device.run, recipes, matrix, width, lowering.interpret)

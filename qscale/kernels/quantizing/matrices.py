@@ -8,6 +8,7 @@ from jax import Array
 
 from qscale.kernels import pieces, tiling
 from qscale.kernels.quantizing.variants import Variant
+from qscale.kernels.squares import Squares
 from qscale.kernels.tiling import Tiling
 from qscale.numerics.block_formats import SharedExponent
 from qscale.numerics.groups import Shape
@@ -42,6 +43,11 @@ def elementwise(shape: Shape, operands: list[Array], width: int) -> Matrix:
     splits = range(max(len(shape), 1))
     _, best = min(map(candidate, splits), key=lambda pair: pair[0])
     return best
+
+
+def in_squares(shape: Shape, split: int) -> Matrix:
+    """A matrix whose tiles the kernel can also write transposed."""
+    return Matrix(shape, split, Squares(*_rows_and_columns(shape, split)))
 
 
 def can_serve_others(matrix: Matrix | None, shape: Shape) -> bool:

@@ -1,6 +1,7 @@
 """What the quantizing kernel takes and gives, and the same by XLA."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,16 +13,22 @@ from qscale.numerics.qarray import Coded
 from qscale.numerics.random import Seed
 from qscale.numerics.scales import Scale, State
 
+_SHORTEST_TRANSPOSED_SIDE = 256  # The product kernel takes no less.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """One way to quantize an array: `encoding.encode`'s arguments, after multiplying by `fold`."""
+    """One way to quantize an array: `encoding.encode`'s arguments, after multiplying by `fold`.
+
+    With `may_transpose`, the kernel offers the codes of 8-bit columns, which are transposed levels.
+    """
 
     fold: Array | None
     state: State
     seed: Seed | None
     request: Request = dataclasses.field(metadata={"static": True})
+    may_transpose: bool = dataclasses.field(metadata={"static": True})
 
     def folded(self, x: Array) -> Array:
         """What is quantized."""
@@ -55,6 +62,17 @@ def packs_codes(request: Request, shape: tuple[int, ...]) -> bool:
     return last and groups.length % 8 == 0 and request.quantizer.element.bits in (1, 2, 4)
 
 
+def transposes_codes(variant: Variant, levels: Array) -> bool:
+    """Whether the codes are the transpose of the levels, as a large matrix of whole squares."""
+    format, groups = variant.request.quantizer.element, variant.request.groups(levels.shape)
+    are_codes = format.bits == 8 and levels.dtype == format.native
+    split = len(groups.axes)
+    if not (variant.may_transpose and are_codes and groups.axes == tuple(range(split))):
+        return False
+    sides = math.prod(levels.shape[:split]), math.prod(levels.shape[split:])
+    return not groups.block and all(n >= _SHORTEST_TRANSPOSED_SIDE and n % 8 == 0 for n in sides)
+
+
 def reference(x: Array, variants: list[Variant]) -> list[Forms]:
     """The results by XLA."""
 
@@ -62,7 +80,8 @@ def reference(x: Array, variants: list[Variant]) -> list[Forms]:
         coded, mask = encoding.encode(
             variant.folded(x), variant.state, variant.seed, variant.request
         )
-        codes = coded.pack().codes if packs_codes(variant.request, x.shape) else None
+        has_codes = packs_codes(variant.request, x.shape) or transposes_codes(variant, coded.levels)
+        codes = coded.pack().codes if has_codes else None
         return Forms(coded.levels, coded.scale, codes, mask, coded.values())
 
     return [result(variant) for variant in variants]

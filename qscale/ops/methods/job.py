@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from qscale.numerics.packing import unpack_mask
+from qscale.numerics.parts import unpack_codes
 from qscale.numerics.qarray import Coded
 from qscale.ops.bilinear import Pass
 from qscale.ops.sharding import is_partitioned
@@ -128,6 +129,15 @@ def _fits_float16(x: Operand) -> bool:
     return x.format.high <= 65504 and (x.scale.step is None or x.dtype == jnp.float16)
 
 
+def _read_from_codes(x: Operand) -> Operand:
+    """`x`, whose levels are a view of any 8-bit codes. A kernel then need not write both."""
+    if not (isinstance(x, Coded) and x.codes is not None and x.format.native):
+        return x
+    if x.codes.dtype != x.levels.dtype or x.scale.zero_point is not None:
+        return x
+    return dataclasses.replace(x, levels=unpack_codes(x.codes, x.format, x.groups))
+
+
 def make_job(
     product: Pass,
     a: Operand,
@@ -156,5 +166,5 @@ def make_job(
     fits = dtype == jnp.float16 and all(map(_fits_float16, operands))
     if quantized and _has_short_range(dtype) and not fits:
         dtype, wide = jnp.float32, True
-    a, b = operands
+    a, b = map(_read_from_codes, operands)
     return Job(a, b, factors, product, dtype, out_dtype, wide, implementation)
