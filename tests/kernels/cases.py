@@ -13,10 +13,19 @@ from qscale.kernels.dispatch import HOPPER, gpu_generation
 from qscale.ops.backend import kernels_available
 
 ON_GPU = kernels_available()
+ON_HOPPER = gpu_generation() == HOPPER
+CAN_RUN_HOPPER_KERNELS = ON_HOPPER or hasattr(plgpu, "force_gpu_interpret_mode")
 KERNEL = "pallas" if ON_GPU else "interpret"
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 STOCHASTIC = Quantizer("int8", rounding="stochastic")
+FOUR_BITS = {
+    "int4": Quantizer("int4", granularity=128),
+    "int4_by_channel": Quantizer("int4"),
+    "uint4": Quantizer("uint4", granularity=32),
+    "nf4": Quantizer("nf4"),
+    "mxfp4": Quantizer("mxfp4"),
+}
 
 # name: (quantizer, shape, axis, dtype). Between them they reach every tiling and kind of output.
 ARRAYS = {
@@ -27,6 +36,8 @@ ARRAYS = {
     "longest_plain_rows": ("e4m3", (3, 16376), -1, BF16),
     "whole_examples": ("int8", (2, 40, 40, 24), (1, 2, 3), BF16),
     "columns": (STOCHASTIC, (200, 520), 0, BF16),
+    "transposed_columns": (STOCHASTIC, (264, 3, 104), 0, BF16),
+    "transposed_cast": (Quantizer("e4m3", scale=2.0**-7), (2, 132, 264), (0, 1), F32),
     "short_columns": ("uint8", (64, 100), 0, F32),
     "axes_apart": ("e5m2", (6, 10, 16), (0, 2), F32),
     "scalar": ("int8", (), (), F32),
@@ -63,7 +74,7 @@ ARRAYS = {
 
 def on_gpu_or_simulated():
     """A context in which GPU kernels run: if need be in a simulator, which checks bounds."""
-    if gpu_generation() == HOPPER:
+    if ON_HOPPER:
         return contextlib.nullcontext()
     return plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams())
 

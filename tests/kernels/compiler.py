@@ -43,6 +43,7 @@ class Program(NamedTuple):
     hlo: str
     ptx: list[str]
     spills: list[int]
+    temporary_bytes: int
 
     def kernels(self, name=""):
         """How many calls there are of Pallas kernels with such a name."""
@@ -85,10 +86,11 @@ def compile_for_h100(function, *operands, specs=None):
     lowered = _lower(function, operands, _mesh(2 if specs else 1), specs)
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
-            hlo = lowered.compile().as_text()
+            compiled = lowered.compile()
         read = lambda pattern: [path.read_text() for path in pathlib.Path(folder).glob(pattern)]
         spills = re.findall(r"(\d+) bytes spill stores", "".join(read("*.ptxas")))
-        return Program(hlo, read("*.ptx"), list(map(int, spills)))
+        temporaries = compiled.memory_analysis().temp_size_in_bytes
+        return Program(compiled.as_text(), read("*.ptx"), list(map(int, spills)), temporaries)
 
 
 def narrow_products(hlo):

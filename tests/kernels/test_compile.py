@@ -15,7 +15,7 @@ from qscale import compat
 from qscale.kernels import matmul
 from qscale.ops.config import PRESETS
 from tests.kernels import compiler
-from tests.kernels.cases import ARRAYS, BF16, F32, every_form, layer_step
+from tests.kernels.cases import ARRAYS, BF16, F16, F32, FOUR_BITS, every_form, layer, layer_step
 from tests.kernels.compiler import compile_for_h100, narrow_products
 
 OPERANDS = {
@@ -35,6 +35,15 @@ PRODUCTS = {
 def setUpModule():
     if not compiler.AVAILABLE:
         raise unittest.SkipTest("needs jax-cuda13-plugin and nvidia-cuda-nvcc")
+
+
+def compile_packed(function, x, quantizer, shape, count=1, x_spec=None):
+    """Compiles `function(x, kernels)` for that many packed kernels."""
+    kernel = jax.eval_shape(lambda: qscale.quantize(jnp.ones(shape), quantizer, axis=0))
+    leaves, kernels = jax.tree.flatten([kernel] * count)
+    run = lambda x, *leaves: function(x, kernels.unflatten(leaves))
+    specs = None if x_spec is None else [x_spec] + [P()] * len(leaves)
+    return compile_for_h100(run, x, *((leaf.shape, leaf.dtype) for leaf in leaves), specs=specs)
 
 
 class KernelTest(parameterized.TestCase):
@@ -72,6 +81,38 @@ class KernelTest(parameterized.TestCase):
         self.assertEqual(program.spills, [0])
         self.assertIn(instruction, program.ptx[0])
 
+    @parameterized.parameters(
+        ("int4", 1, BF16),
+        ("int4_by_channel", 40, F16),
+        ("uint4", 64, F16),
+        ("nf4", 16, BF16),
+        ("mxfp4", 64, BF16),
+    )
+    def test_packed_matmul(self, name, rows, dtype):
+        def product(x, kernels):  # Each row is an example, and yet the codes are read once.
+            one = lambda row: qscale.einsum("i,io", row, *kernels, implementation="pallas")
+            return jax.vmap(one)(x)
+
+        program = compile_packed(product, ((rows, 4096), dtype), FOUR_BITS[name], (4096, 14336))
+        self.assertEqual(program.kernels("qscale_packed_matmul"), 1)
+        self.assertEqual(program.spills, [0])
+        self.assertLess(program.temporary_bytes, 4096 * 14336 * 2 / 10)
+
+    @parameterized.parameters("fp8_static", "w8a8g8")
+    @unittest.skipUnless(compat.HAS_8_BIT_WGMMA, "needs jax 0.11")
+    def test_a_step_leaves_xla_no_mask_and_one_transpose(self, config):
+        def step(x, kernel, cotangent):
+            y, backward = jax.vjp(layer("dense", config, "pallas"), x, kernel)
+            return y, backward(cotangent)
+
+        shapes = (512, 1024), (1024, 4096), (512, 4096)
+        program = compile_for_h100(step, *((shape, BF16) for shape in shapes))
+        self.assert_kernels_fit(program)
+        self.assertEqual(program.kernels("qscale_matmul"), 3)
+        written = re.findall(r"= \w+\[([\d,]+)\]\S* (?:fusion|copy)\(", program.hlo)
+        sizes = [math.prod(map(int, shape.split(","))) for shape in written]
+        self.assertEqual([size for size in sizes if size >= 512 * 1024], [512 * 1024])
+
     def test_absmax_with_cast_is_one_kernel(self):
         quantize = lambda x: qscale.quantize(x, "int8", implementation="pallas")
         program = compile_for_h100(quantize, ((4096, 4096), BF16))
@@ -100,6 +141,44 @@ class PresetTest(parameterized.TestCase):
         program = compile_for_h100(layer_step("dense", config, "pallas"), *OPERANDS["dense"])
         ours = program.kernels("qscale_matmul")
         self.assertLen(PRODUCTS[config], ours + len(narrow_products(program.hlo)))
+
+
+def gated_layers(x, kernels):
+    dot = functools.partial(qscale.einsum, "...i,io")
+    for gate, up in zip(kernels[::2], kernels[1::2]):
+        x = jax.nn.silu(dot(x, gate)) * dot(x, up)
+    return x
+
+
+class PackedByXlaTest(parameterized.TestCase):
+    FLOAT_BYTES = 1024 * 1024 * 2
+
+    def temporaries(self, function, name, rows, layers):
+        x = (rows, 1024), BF16
+        return compile_packed(
+            function, x, FOUR_BITS[name], (1024, 1024), 2 * layers
+        ).temporary_bytes
+
+    @parameterized.parameters(*FOUR_BITS)
+    def test_one_row_writes_no_floats(self, name):
+        self.assertLess(self.temporaries(gated_layers, name, 1, 3), self.FLOAT_BYTES / 5)
+
+    @parameterized.parameters(
+        ("int4", gated_layers),
+        ("int4_by_channel", gated_layers),
+        ("mxfp4", gated_layers),
+        ("nf4", jax.vmap(gated_layers, (0, None))),
+    )
+    def test_temporaries_do_not_grow_with_depth(self, name, function):
+        shallow, deep = (self.temporaries(function, name, 16, layers) for layers in (2, 6))
+        self.assertLess(deep, 1.02 * shallow)
+        self.assertLess(deep, 3 * self.FLOAT_BYTES)  # A layer has two kernels.
+
+    def test_rows_on_two_gpus_need_no_collective(self):
+        x, quantizer = ((32, 1024), BF16), FOUR_BITS["int4"]
+        program = compile_packed(gated_layers, x, quantizer, (1024, 1024), 12, x_spec=P("d"))
+        self.assertNotRegex(program.hlo, "all-gather|all-reduce|collective-permute")
+        self.assertLess(program.temporary_bytes, 3 * self.FLOAT_BYTES)
 
 
 # The specs of the input and the kernel.

@@ -46,6 +46,18 @@ class PresetTest(parameterized.TestCase):
         )
         assert_close(got, expected, TOLERANCE)
 
+    @parameterized.parameters(
+        ("w8a8g8", (264, 256, 2056)), ("w8a8g8", (256, 264, 256)), ("fp8_static", (256, 264, 256))
+    )
+    def test_transposed_codes_and_masks(self, config, sizes):
+        # A quarter of these are beyond e4m3's range.
+        x, kernel = normal(sizes[:2]) * 400, normal(sizes[1:], seed=1) * 400
+        got, expected = (
+            jax.jit(layer_step("dense", config, i))(x, kernel) for i in (KERNEL, "xla")
+        )
+        # Among so many values, a few lie on the boundary between two levels.
+        assert_close(got, expected, 2e-3)
+
     @parameterized.product(
         config=("w8a8g8", "fp8"),
         sizes=((24, 256, 40), (136, 200, 130), (128, 128, 128), (520, 528, 516)),

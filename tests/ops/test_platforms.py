@@ -137,6 +137,22 @@ class AgreementTest(parameterized.TestCase):
         with as_if_on(platform):
             assert_close(list(map(run, names)), expected, 1e-6)
 
+    @parameterized.parameters(
+        ("nf4", "i,io->o", (200,), (200, 6), (0,)),
+        ("mxfp8", "ai,oi->oa", (1, 72), (6, 72), (1,)),
+        ("uint4", "kah,hgkd->dag", (8, 1, 6), (6, 2, 8, 3), (0, 2)),
+        ("nvfp4", "ai,io->ao", (1, 48), (48, 6), (0,)),
+        ("int3", "ai,io->ao", (5, 48), (48, 6), (0,)),
+    )
+    def test_cudas_forms_for_packed_kernels(self, format, equation, x_shape, shape, axes):
+        x, kernel = normal(3, *x_shape), qscale.quantize(normal(*shape), format, axis=axes)
+        values = np.asarray(kernel.dequantize(), float)
+        expected = np.stack([np.einsum(equation, np.asarray(each, float), values) for each in x])
+        product = lambda x: qscale.einsum(equation, x, kernel)
+        with as_if_on("cuda"):
+            np.testing.assert_allclose(product(x[0]), expected[0], atol=2e-5)
+            np.testing.assert_allclose(jax.vmap(product)(x), expected, atol=2e-5)
+
     @parameterized.parameters((131_073,), (7, 40_001), (400, 3, 401))
     def test_split_sums_are_exact(self, *summed):
         # At -128 everywhere, the whole sum is past int32.
@@ -176,3 +192,12 @@ class ExportTest(parameterized.TestCase):
         jax.clear_caches()
         self.assertIn("qscale_quantize_int8", program)
         self.assertEqual("qscale_matmul" in program, compat.HAS_8_BIT_WGMMA)
+
+    @unittest.skipUnless(compat.HAS_8_BIT_WGMMA, "needs jax 0.11")
+    def test_auto_takes_the_product_kernel_for_fast_fp8_sums_alone(self):
+        jax.clear_caches()
+        with mock.patch.object(dispatch, "local_gpu", lambda: dispatch.H100):
+            program = lowered(step(matmul("fp8_static")), "cuda", (4096, 4096), (4096, 4096))
+        jax.clear_caches()
+        self.assertEqual(sum("qscale_matmul" in line for line in program.splitlines()), 1)
+        self.assertEqual(sum(highest for *_, highest in products(program)), 2)
