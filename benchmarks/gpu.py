@@ -1,4 +1,4 @@
-"""Runs the kernel tests on this machine's GPU, then times the kernels and a dense layer's step.
+"""Runs the kernel tests on this machine's GPU, then times kernels, steps and 4-bit layers.
 
     python benchmarks/gpu.py --out results
 
@@ -10,11 +10,12 @@ import argparse
 import concurrent.futures
 import functools
 import json
+import math
 import os
 import pathlib
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
@@ -26,6 +27,7 @@ import jax
 import jax.numpy as jnp
 
 import qscale
+from benchmarks import peers
 from qscale import Quantizer
 from qscale.benchmark import compare
 from qscale.numerics.encoding import Request
@@ -33,6 +35,7 @@ from qscale.numerics.random import make_seed
 from qscale.ops import backend
 
 Row = dict[str, Any]
+Call = tuple[Callable[..., Any], tuple[Any, ...]]
 BF16, F32 = jnp.bfloat16, jnp.float32
 STOCHASTIC = Quantizer("int8", rounding="stochastic")
 IMPLEMENTATIONS = ("xla", "pallas", "auto")
@@ -103,14 +106,25 @@ ROW_SHAPES = [
     (4099, 14336),
     (8191, 4097),
 ]
-# (rows, inputs, outputs)
-STEP_SHAPES = [
-    (8192,) * 3,
-    (4096,) * 3,
-    (2048,) * 3,
-    (16384, 1024, 4096),
-    (6000, 5120, 3072),
-]
+# For each (rows, inputs, outputs), the speed to reach, in times bfloat16's.
+STEP_TARGETS = {
+    (8192,) * 3: 1.7,
+    (4096,) * 3: 1.3,
+    (2048,) * 3: 0.95,
+    (1024,) * 3: 0.95,
+    (16384, 1024, 4096): 0.95,
+    (6000, 5120, 3072): 0.95,
+}
+STEP_CONFIGS = "w8a8g8", "fp8", "fp8_static"
+# The same for each number of rows.
+PACKED_TARGETS = {1: 3.0, 16: 3.0, 64: math.nan}
+PACKED_LAYERS = 16
+FOUR_BITS = {
+    "int4": Quantizer("int4", granularity=128),
+    "uint4": Quantizer("uint4", granularity=64),
+    "nf4": Quantizer("nf4"),
+    "mxfp4": Quantizer("mxfp4"),
+}
 
 
 def normal(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> jax.Array:
@@ -122,15 +136,19 @@ def nbytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def milliseconds(functions: Mapping[str, Callable[..., Any]], *args: Any, seconds: float) -> Row:
-    """Each function's median time, and the widest spread among them."""
-    lowered = [jax.jit(function).lower(*args) for function in functions.values()]
+def time_calls(calls: Mapping[str, Call], seconds: float) -> Row:
+    """Each call's median time, and the widest spread among them."""
+    lowered = [jax.jit(function).lower(*args) for function, args in calls.values()]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         compiled = pool.map(lambda program: program.compile(), lowered)
-    contenders = {name: (program, args) for name, program in zip(functions, compiled)}
+    contenders = {name: (program, calls[name][1]) for name, program in zip(calls, compiled)}
     timings = compare(contenders, rounds=7, round_seconds=seconds)
     times = {f"{name} ms": timing.median * 1e3 for name, timing in timings.items()}
     return {**times, "spread": max(timing.spread for timing in timings.values())}
+
+
+def milliseconds(functions: Mapping[str, Callable[..., Any]], *args: Any, seconds: float) -> Row:
+    return time_calls({name: (function, args) for name, function in functions.items()}, seconds)
 
 
 def each_way(function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -169,27 +187,89 @@ def step(layer: nn.Module, x: jax.Array, kernel: jax.Array, cotangent: jax.Array
     return y, backward(cotangent)
 
 
+def in_floats(preset: str) -> qscale.QuantConfig:
+    """The preset's rounding, with every product in bfloat16."""
+    config = qscale.preset(preset)
+
+    def rounding(quantizer: Any, axis: int) -> Callable[[jax.Array], jax.Array]:
+        return lambda x: qscale.fake_quantize(x, quantizer, axis=axis, key=jax.random.key(0))
+
+    return qscale.QuantConfig(
+        weight=rounding(config.weight, 0),
+        act=rounding(config.act, 1),
+        grad_dx=rounding(config.grad, 1),
+        grad_dw=rounding(config.grad, 0),
+    )
+
+
+def gains(times: Row, config: str, names: Sequence[str]) -> Row:
+    """How many times as fast as bfloat16 each contender is. It is NaN for one that is missing."""
+    return {n: times["bfloat16 ms"] / times.get(f"{config} {n} ms", math.nan) for n in names}
+
+
 def steps(flags: argparse.Namespace) -> Iterator[Row]:
-    """A `QuantDense` step against `nn.Dense`'s, all in bfloat16."""
-    for place, shape in enumerate(STEP_SHAPES):
+    """A bfloat16 `QuantDense` step, in times `nn.Dense`'s speed. "floats" only rounds."""
+    for shape, target in STEP_TARGETS.items():
         rows, inputs, outputs = (n // flags.shrink for n in shape)
         sizes = (rows, inputs), (inputs, outputs), (rows, outputs)
         arrays = [normal(size, BF16, seed) for seed, size in enumerate(sizes)]
         options: dict[str, Any] = dict(features=outputs, use_bias=False, dtype=BF16)
-        layers = {"bfloat16": nn.Dense(**options)}
-        configs = ("fp8_static", "w8a8g8") + (() if place else ("fp8",))
-        for config in configs:
+        layers: dict[str, nn.Module] = {"bfloat16": nn.Dense(**options)}
+        for config in STEP_CONFIGS:
             for way in flags.implementations:
                 layer = qscale.QuantDense(**options, config=config, implementation=way)
                 layers[f"{config} {way}"] = layer
+            layers[f"{config} floats"] = qscale.QuantDense(**options, config=in_floats(config))
+            if config != "fp8_static" and peers.has_qwix():
+                layers[f"{config} Qwix"] = peers.qwix_trainable(layers["bfloat16"], config)
         functions = {name: partial(step, layer) for name, layer in layers.items()}
-        row = milliseconds(functions, *arrays, seconds=0.05)
-        for config in configs:
-            base = row["bfloat16 ms"]
-            times = {f"{way} ms": row[f"{config} {way} ms"] for way in flags.implementations}
-            gains = {f"{way} gain": base / times[f"{way} ms"] for way in flags.implementations}
-            name = f"{config}, {rows} x {inputs} x {outputs}"
-            yield {"step": name, "bfloat16 ms": base, **times, "spread": row["spread"], **gains}
+        times = milliseconds(functions, *arrays, seconds=0.05)
+        for config in STEP_CONFIGS:
+            yield {
+                "step": f"{config}, {rows} x {inputs} x {outputs}",
+                "bfloat16 ms": times["bfloat16 ms"],
+                **gains(times, config, [*flags.implementations, "floats", "Qwix"]),
+                "target": target,
+                "spread": times["spread"],
+            }
+
+
+class SideBySide(nn.Module):
+    """A dense layer for each input. One alone would fit in the cache, and wait for the host."""
+
+    features: int
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> list[jax.Array]:
+        options: dict[str, Any] = dict(use_bias=False, dtype=BF16, param_dtype=BF16)
+        return [nn.Dense(self.features, **options)(x) for x in inputs]
+
+
+def packed(flags: argparse.Namespace) -> Iterator[Row]:
+    """Rows times a packed 4096 x 14336 kernel, in times bfloat16's speed."""
+    plain = SideBySide(14336 // flags.shrink)
+    inputs = normal((PACKED_LAYERS, max(PACKED_TARGETS), 4096 // flags.shrink), BF16)
+    variables = plain.init(jax.random.key(0), inputs)
+    models = {"bfloat16": (plain, variables)}
+    for name, weight in FOUR_BITS.items():
+        for way in flags.implementations:
+            model = qscale.quantize_model(plain, {"weight": weight}, implementation=way)
+            models[f"{name} {way}"] = model, qscale.pack(model, variables, inputs)
+    if peers.has_qwix():
+        rules = {".*": peers.QWIX_INFERENCE["w4"]}
+        models["int4 Qwix"] = peers.qwix_packed(plain, variables, inputs, rules)
+    for rows, target in PACKED_TARGETS.items():
+        x = inputs[:, :rows]
+        calls = {name: (model.apply, (held, x)) for name, (model, held) in models.items()}
+        times = time_calls(calls, seconds=0.05)
+        for name in FOUR_BITS:
+            yield {
+                "product": f"{name}, {rows} rows",
+                "bfloat16 ms": times["bfloat16 ms"] / PACKED_LAYERS,
+                **gains(times, name, [*flags.implementations, "Qwix"]),
+                "target": target,
+                "spread": times["spread"],
+            }
 
 
 def accuracy(flags: argparse.Namespace) -> Iterator[Row]:
@@ -208,7 +288,13 @@ def accuracy(flags: argparse.Namespace) -> Iterator[Row]:
             yield row
 
 
-SECTIONS = {"kernels": kernels, "shapes": shapes, "steps": steps, "accuracy": accuracy}
+SECTIONS = {
+    "kernels": kernels,
+    "shapes": shapes,
+    "steps": steps,
+    "packed": packed,
+    "accuracy": accuracy,
+}
 
 
 def print_row(cells: Any) -> None:
@@ -227,7 +313,7 @@ def main() -> int:
         nargs="+",
         choices=IMPLEMENTATIONS,
         default=IMPLEMENTATIONS,
-        help="for the steps, where 'xla' is slow to compile",
+        help="for the steps, where 'xla' is slow to compile, and the packed layers",
     )
     flags = parser.parse_args()
     device = jax.devices()[0]

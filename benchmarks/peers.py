@@ -6,6 +6,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from benchmarks.models import RNGS, Stack
 
@@ -23,6 +24,9 @@ QWIX_TRAINING = {
     "w8a8": dict(weight_qtype="int8", act_qtype="int8"),
     "w8a8g8": dict(weight_qtype="int8", act_qtype="int8", bwd_qtype="int8"),
 }
+QWIX_FP8 = dict(
+    weight_qtype=jnp.float8_e4m3fn, act_qtype=jnp.float8_e4m3fn, bwd_qtype=jnp.float8_e5m2
+)
 QWIX_INFERENCE = {
     "w8": dict(weight_qtype="int8"),
     "w8a8": dict(weight_qtype="int8", act_qtype="int8"),
@@ -37,7 +41,8 @@ def has_qwix() -> bool:
 def qwix_trainable(flax: nn.Module, config: str, path: str = ".*") -> nn.Module:
     """The model with Qwix's counterpart of a preset in the modules that match the regex `path`."""
     qwix = _load("qwix")
-    rule = qwix.QtRule(module_path=path, **QWIX_TRAINING[config])
+    options = QWIX_FP8 if config == "fp8" else QWIX_TRAINING[config]
+    rule = qwix.QtRule(module_path=path, **options)
     return qwix.quantize_model(flax, qwix.QtProvider([rule]))
 
 
