@@ -1,6 +1,6 @@
 """Products whose packed kernel is not expanded before their input exists.
 
-The expansion depends on parameters alone, so on CUDA XLA may start with every layer's at once.
+The expansion depends on parameters alone, so XLA may start with every layer's at once.
 """
 
 import dataclasses
@@ -14,13 +14,23 @@ from qscale.ops.methods.job import Job, Multiply, is_bare
 from qscale.ops.sharding import is_partitioned
 
 
-def applies(job: Job) -> bool:
+def _reads_codes(job: Job) -> bool:
+    is_packed = isinstance(job.b, Coded) and job.b.codes is not None
+    return job.product.target == "out" and is_packed and not job.is_empty
+
+
+def _is_dot_on_codes(job: Job) -> bool:
+    return job.product.is_dot and is_bare(job.b) and job.b.format.native is not None
+
+
+def applies_on_cuda(job: Job) -> bool:
     """Whether XLA would write the expanded kernel to memory. It fuses a mere cast with a dot."""
-    product, kernel = job.product, job.b
-    is_packed = isinstance(kernel, Coded) and kernel.codes is not None
-    if product.target != "out" or not is_packed or job.is_empty:
-        return False
-    return not (product.is_dot and is_bare(kernel) and kernel.format.native)
+    return _reads_codes(job) and not _is_dot_on_codes(job)
+
+
+def applies_on_cpu(job: Job) -> bool:
+    """Likewise. There, only an int8 product takes the codes as they are."""
+    return _reads_codes(job) and job.can_loop and not (job.on_int8 and _is_dot_on_codes(job))
 
 
 def multiply(job: Job, otherwise: Multiply) -> Array:

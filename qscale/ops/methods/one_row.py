@@ -27,7 +27,7 @@ def _block(groups: Groups) -> int:
 def applies(job: Job) -> bool:
     """Whether `multiply` can do the job, and XLA would otherwise expand the kernel."""
     is_one_row = matrix.is_matrix_product(job) and matrix.row_count(job) == 1
-    return is_one_row and in_turn.applies(job) and _block(job.b.groups) >= _SHORTEST_BLOCK
+    return is_one_row and in_turn.applies_on_cuda(job) and _block(job.b.groups) >= _SHORTEST_BLOCK
 
 
 def _in_blocks(x: Array, block: int) -> Array:
