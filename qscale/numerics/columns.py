@@ -9,7 +9,7 @@ import abc
 import dataclasses
 import functools
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from qscale.numerics import packing
 from qscale.numerics.formats import Binary, Format, Integer
 from qscale.numerics.groups import Groups, ceil_divide
-from qscale.numerics.qarray import Coded, full_step
+from qscale.numerics.qarray import Coded, full_step, to_values
 
 OUTER, INNER = 0, 2
 """The axes that number the columns."""
@@ -72,10 +72,6 @@ def _padded(x: Array, length: int) -> Array:
     return jnp.pad(x, widths) if x.shape[1] < length else x
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 @dataclasses.dataclass(frozen=True)
 class Columns(abc.ABC):
     """A kernel [outer, length, inner], whose middle axis is summed over.
@@ -92,9 +88,9 @@ class Columns(abc.ABC):
     codes: Array
     step: Array | None
     zero_point: Array | None
-    format: Format = _static()
-    length: int = _static()
-    block: int | None = _static()
+    format: Format = jax.tree.static()
+    length: int = jax.tree.static()
+    block: int | None = jax.tree.static()
 
     @property
     @abc.abstractmethod
@@ -110,6 +106,14 @@ class Columns(abc.ABC):
     def is_fp8(self) -> bool:
         """Whether its codes are 8-bit floats."""
         return self.format.holds_nan and self.format.bits == 8
+
+    def _values_of(self, levels: Array, step: Array | None) -> Array:
+        """Rounding a zero point is what can take a value beyond float32, so only that saturates."""
+        if step is None:
+            return levels
+        if self.zero_point is None:
+            return levels * step.astype(levels.dtype)
+        return to_values(levels, step, levels.dtype)
 
     def slab(self, start: Array, size: int, axis: int) -> Self:
         """`size` columns along `OUTER` or `INNER`."""
@@ -187,8 +191,9 @@ class InWords(Columns):
             levels -= self._for_each_run(self.zero_point).astype(levels.dtype)
         return levels.astype(dtype)
 
-    def _scaled(self, x: Array) -> Array:
-        return x if self.step is None else x * self._for_each_run(self.step).astype(x.dtype)
+    @property
+    def _step(self) -> Array | None:
+        return None if self.step is None else self._for_each_run(self.step)
 
     def _in_runs(self, x: Array) -> Array:
         return _padded(x, self._runs * self._run).reshape(len(x), self._runs, self._run)
@@ -200,11 +205,12 @@ class InWords(Columns):
     def partial_sums(self, strands: Array) -> Array:
         rows = strands[0].shape[self._new_axis]
         terms = (x * self._levels(np.uint32(i), rows, x.dtype) for i, x in enumerate(strands))
-        return self._scaled(functools.reduce(jnp.add, terms))
+        sums, step = functools.reduce(jnp.add, terms), self._step
+        return sums if step is None else sums * step.astype(sums.dtype)
 
     def expanded(self, x: Array) -> tuple[Array, Array]:
         strands = lax.broadcasted_iota(jnp.uint32, self._along_new_axis(self._run), self._new_axis)
-        values = self._scaled(self._levels(strands, self._run, x.dtype))
+        values = self._values_of(self._levels(strands, self._run, x.dtype), self._step)
         return jnp.moveaxis(self._in_runs(x), -1, self._new_axis).reshape(len(x), -1), values
 
 
@@ -234,9 +240,7 @@ class Whole(Columns):
         of_stretch = lambda part: part[:, stretch] if self.block else part[:, 0]
         if self.zero_point is not None:
             values -= of_stretch(self.zero_point)
-        if self.step is not None:
-            values *= of_stretch(self.step)
-        return values.astype(dtype)
+        return self._values_of(values, jax.tree.map(of_stretch, self.step)).astype(dtype)
 
     def _stretches(self) -> list[slice]:
         """About a dozen of one length. The last may overlap the one before it."""

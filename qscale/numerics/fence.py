@@ -72,4 +72,5 @@ _true_after.def_vmap(lambda count, is_mapped, x: (_true_after(x) if count else j
 def gated(values: T, x: Array) -> T:
     """The identity, with no leaf available before the non-empty `x` is. It fuses, with no copy."""
     is_ready = _true_after(lax.stop_gradient(x))
-    return jax.tree.map(lambda leaf: jnp.where(is_ready, leaf, jnp.zeros((), leaf.dtype)), values)
+    # Ones, since e8m0 has no zero.
+    return jax.tree.map(lambda leaf: jnp.where(is_ready, leaf, jnp.ones((), leaf.dtype)), values)

@@ -25,10 +25,6 @@ from qscale.numerics.rows import from_rows, to_rows
 from qscale.numerics.scales import Scale
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 def full_step(scale: Scale, groups: Groups) -> Array | None:
     """The float32 factor from level to value, made to broadcast against the array."""
     if scale.step is None:
@@ -73,9 +69,9 @@ class QArray:
     scale: Array | None
     zero_point: Array | None
     tensor_scale: Array | None
-    format: Format = _static()
-    groups: Groups = _static()
-    dtype: jnp.dtype = _static()
+    format: Format = jax.tree.static()
+    groups: Groups = jax.tree.static()
+    dtype: jnp.dtype = jax.tree.static()
 
     def __post_init__(self) -> None:
         # `jax.tree.map` rebuilds a QArray around an optimizer's updates, or around a cast. Floats
@@ -392,9 +388,9 @@ class Coded:
     levels: Array
     scale: Scale
     codes: Array | None
-    format: Format = _static()
-    groups: Groups = _static()
-    dtype: jnp.dtype = _static()
+    format: Format = jax.tree.static()
+    groups: Groups = jax.tree.static()
+    dtype: jnp.dtype = jax.tree.static()
 
     @property
     def shape(self) -> Shape:

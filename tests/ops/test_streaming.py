@@ -103,6 +103,29 @@ class ValuesTest(parameterized.TestCase):
         np.testing.assert_array_equal(np.isnan(actual).any(0), np.arange(2050) == 7)
         assert_close(jnp.nan_to_num(actual), jnp.nan_to_num(expected))
 
+    @parameterized.parameters("uint4", "uint8")
+    def test_the_largest_floats_saturate_as_they_do_in_dequantize(self, name):
+        x, w = normal(5, 320) / 1000, normal(320, 260)
+        w[:2, 3] = np.finfo(np.float32).max * np.array([1, -1])
+        packed = qscale.quantize(w, Quantizer(name, granularity=32), axis=0)
+        assert_close(matmul(None)(x, packed), x @ values_of(packed), 2e-6)
+
+    def test_debugging_op_by_op_finds_no_nan_in_mx_scales(self):
+        x, packed = normal(2, 64), qscale.quantize(normal(64, 32), "mxfp4", axis=0)
+        with jax.disable_jit(), jax.debug_nans(True):
+            assert_close(matmul(None)(x, packed), x @ values_of(packed), 2e-6)
+
+    def test_each_device_scans_its_own_stack_of_8_bit_floats(self):
+        w, x = normal(4, 32, 32) / 6, normal(2, 32)
+        plain = lambda w, x: lax.scan(lambda x, w: (x @ w, None), x, w)[0]
+        model = qscale.quantize_fn(plain, {"weight": "e4m3"})
+        packed = qscale.pack(model, w, x)
+        mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+        stages = jax.shard_map(model, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+        first, second, third, fourth = values_of(packed)
+        expected = np.stack([x[0] @ first @ second, x[1] @ third @ fourth])
+        assert_close(jax.jit(stages)(packed, x), expected, 1e-5)
+
     def test_several_axes_hide_no_nan(self):
         x, w = normal(3, 2, 8, 128, dtype=jnp.bfloat16), normal(8, 128, 4, 130, dtype=jnp.bfloat16)
         x[0, 0, 3, 3] = np.nan

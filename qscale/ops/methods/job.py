@@ -27,10 +27,6 @@ def is_bare(x: Operand) -> bool:
     return isinstance(x, Coded) and x.scale.step is None
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -51,11 +47,11 @@ class Job:
     a: Any
     b: Any
     factors: list[Array]
-    product: Pass = _static()
-    dtype: DTypeLike = _static()
-    out_dtype: DTypeLike = _static()
-    wide: bool = _static()
-    implementation: str = _static()
+    product: Pass = jax.tree.static()
+    dtype: DTypeLike = jax.tree.static()
+    out_dtype: DTypeLike = jax.tree.static()
+    wide: bool = jax.tree.static()
+    implementation: str = jax.tree.static()
     passes: Array | None = None
 
     @property

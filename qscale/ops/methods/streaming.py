@@ -47,7 +47,7 @@ def _in_registers(x: Array, kernel: Columns) -> Array:
     # XLA vectorizes an elementwise sum of strands, if nothing before or after is fused with it.
     strands = kernel.strands_of(x)
     strands = fence.unfused(strands.ravel()).reshape(strands.shape)
-    gated = fence.gated(kernel.in_bytes(), x)
+    gated = fence.gated(kernel, x)
     if isinstance(kernel, Whole):  # Nor does it where several strands each slice a scan's stack.
         codes, _ = lax.optimization_barrier((kernel.codes, strands))
         gated = dataclasses.replace(gated, codes=codes)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from qscale.numerics.qarray import QArray
+from qscale.ops.sharding import vary_like
 from qscale.transform import equations, tallies
 from qscale.transform.equations import LoopParts
 from qscale.transform.running.entries import Entry, Results
@@ -53,6 +54,7 @@ def _is_8_bit_float(x: Array) -> bool:
 def _member(stack: Array, index: Array) -> Array:
     """`stack[index]`, in a loop out of which the CPU moves nothing that is done to the stack."""
     tied = lambda *both: lax.optimization_barrier(both)
+    index = vary_like(index, stack)
     stack, index = lax.platform_dependent(stack, index, cpu=tied, default=lambda *both: both)
     return lax.dynamic_index_in_dim(stack, index, keepdims=False)
 

@@ -26,10 +26,6 @@ PROBE = 0
 """The key of a site's own probe, in the probes at its place."""
 
 
-def _static(default: Any = dataclasses.MISSING) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Site:
@@ -48,10 +44,10 @@ class Site:
         key: The site's own random key.
     """
 
-    settings: Settings = _static()
-    op: Bilinear | None = _static(None)
-    role: str | None = _static("weight")
-    axes: Axes = _static()
+    settings: Settings = jax.tree.static()
+    op: Bilinear | None = jax.tree.static(default=None)
+    role: str | None = jax.tree.static(default="weight")
+    axes: Axes = jax.tree.static()
     x: Array | None = None
     kernel: Array | QArray
     mask: Array | None = None
@@ -102,7 +98,7 @@ class Context:
         probes: The observer's inputs for the sites in here, nested as tallies are.
     """
 
-    observer: Observer = _static()
+    observer: Observer = jax.tree.static()
     key: Array | None = None
     salt: Any = None
     probes: dict[Any, Any] = dataclasses.field(default_factory=dict)

@@ -19,10 +19,6 @@ from qscale.transform.views import View
 MASK = "mask"
 
 
-def _static(default: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tracked:
@@ -44,9 +40,9 @@ class Tracked:
     companions: dict[str, Array] = dataclasses.field(default_factory=dict)
     scales: dict[str, State] = dataclasses.field(default_factory=dict)
     key: Array | None = None
-    counts: tuple[tuple[str, int], ...] = _static(())
-    is_parameter: bool = _static(False)
-    is_rounded: bool = _static(False)
+    counts: tuple[tuple[str, int], ...] = jax.tree.static(default=())
+    is_parameter: bool = jax.tree.static(default=False)
+    is_rounded: bool = jax.tree.static(default=False)
 
     @property
     def is_packed(self) -> bool:
