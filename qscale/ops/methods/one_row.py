@@ -49,7 +49,7 @@ def _sums(job: Job, x: Array, packed: QArray) -> Array:
     sums = lax.optimization_barrier(sums)
     step = full_step(kernel.scale, Groups((), ()))
     if step is not None:  # Any scale but a block's has become one of the job's factors.
-        sums *= jnp.moveaxis(step, groups.position, 0)
+        sums *= jnp.moveaxis(step, groups.position, 0).astype(sums.dtype)
     return sums.sum(0)[None]
 
 
