@@ -200,4 +200,6 @@ class ExportTest(parameterized.TestCase):
             program = lowered(step(matmul("fp8_static")), "cuda", (4096, 4096), (4096, 4096))
         jax.clear_caches()
         self.assertEqual(sum("qscale_matmul" in line for line in program.splitlines()), 1)
-        self.assertEqual(sum(highest for *_, highest in products(program)), 2)
+        # XLA's forward product is still in the text, unused. On widened levels it is full too.
+        full = [highest for *_, highest in products(program)]
+        self.assertCountEqual(full, [FAULTY_JAX, True, True])
