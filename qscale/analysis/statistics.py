@@ -123,7 +123,7 @@ def _coded(site: Site, tensor: Quantity) -> Coded | None:
     request = roles.request(tensor.name, tensor.role, tensor.axes)
     x = tensor.x if tensor.fold is None else tensor.x * tensor.fold
     state = site.scales.get(tensor.name)
-    return encode_operand(x, state, _key(site), request, "xla", tensor.name)[1]
+    return encode_operand(x, state, _key(site), request, "xla", tensor.name)[1].coded
 
 
 def _key(site: Site) -> Array:

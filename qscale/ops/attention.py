@@ -213,7 +213,7 @@ def _weighted_values(
             return weigh(probabilities, values, key).astype(out_dtype)
         assert quantizer is not None
         request = Request(quantizer, forward.rhs.axes_missing_from(forward.lhs))
-        carrier, coded = encode_operand(values, None, key, request, implementation, "weight")
+        carrier, (coded, _) = encode_operand(values, None, key, request, implementation, "weight")
         out = weigh(probabilities, coded.pack(), key).astype(out_dtype)
         return _with_gradient_of_values(forward.op, out, probabilities, carrier)
 

@@ -28,7 +28,6 @@ from qscale.ops.methods.job import Operand, make_job
 from qscale.ops.notes import Claim, Reach, claimed, deferring, stand_in
 from qscale.ops.quantize import (
     as_float,
-    encode_masked,
     encode_operand,
     fake_quantize_operand,
     require_key,
@@ -125,11 +124,11 @@ def _apply_role(
     arguments = x, state, key, request, setup.implementation, name
     if role.noise:
         return fake_quantize_operand(*arguments), _Side(None)
+    carrier, encoded = encode_operand(*arguments)
     if request.only_masks and backend.tries_untested(setup.implementation):
-        coded, mask = encode_masked(*arguments)
-        return x, _Side(coded, passes=mask)
-    carrier, coded = encode_operand(*arguments)
-    return carrier, _Side(coded)
+        # The backward product applies the mask, so x carries its own gradient.
+        return x, _Side(encoded.coded, passes=encoded.mask)
+    return carrier, _Side(encoded.coded)
 
 
 def _masked(operand: Operand, mask: Array | None) -> Operand:

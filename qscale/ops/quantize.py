@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from qscale.numerics import encoding, imitation
 from qscale.numerics.encoding import Encoded, Request
 from qscale.numerics.groups import canonical_axes
-from qscale.numerics.qarray import Coded, QArray
+from qscale.numerics.qarray import QArray
 from qscale.numerics.quantizer import Quantizer, as_quantizer
 from qscale.numerics.random import Seed, make_seed
 from qscale.numerics.scales import State
@@ -63,20 +63,6 @@ def _examples(x: Array, role: str) -> int:
     return x.shape[0] if role == "act" and x.ndim > 1 else 1
 
 
-def encode_masked(
-    x: Array,
-    state: State | None,
-    key: Array | None,
-    request: Request,
-    implementation: str,
-    role: str,
-) -> Encoded:
-    """x's codes and mask. Where `request.only_masks`, x is the carrier once the mask is applied."""
-    state = encoding.usable_state(state, x.shape, request)
-    seed = rounding_seed(key, request.quantizer, role)
-    return backend.encode(*lax.stop_gradient((x, state)), seed, request, implementation)
-
-
 def encode_operand(
     x: Array,
     state: State | None,
@@ -84,11 +70,12 @@ def encode_operand(
     request: Request,
     implementation: str,
     role: str,
-) -> tuple[Array, Coded]:
-    """The carrier of x's gradient (see `encoding.carrier`), and x's codes."""
-    encoded = encode_masked(x, state, key, request, implementation, role)
+) -> tuple[Array, Encoded]:
+    """The carrier of x's gradient (see `encoding.carrier`), and x's codes and mask."""
     state = encoding.usable_state(state, x.shape, request)
-    return encoding.carrier(x, encoded, state, request, _examples(x, role)), encoded.coded
+    seed = rounding_seed(key, request.quantizer, role)
+    encoded = backend.encode(*lax.stop_gradient((x, state)), seed, request, implementation)
+    return encoding.carrier(x, encoded, state, request, _examples(x, role)), encoded
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
@@ -122,7 +109,7 @@ def quantize_operand(
     """`quantize`, with its arguments resolved."""
     block, native = request.groups(x.shape).block, request.quantizer.element.native
     x = in_whole_parts(x, request.axes, math.lcm(block or 1, 1 if native else 32))
-    return encode_operand(x, state, key, request, implementation, "The quantizer")[1].pack()
+    return encode_operand(x, state, key, request, implementation, "The quantizer")[1].coded.pack()
 
 
 def _request(x: Array, quantizer: Quantizer | str, axis: int | Sequence[int]) -> Request:

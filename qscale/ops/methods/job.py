@@ -27,6 +27,13 @@ def is_bare(x: Operand) -> bool:
     return isinstance(x, Coded) and x.scale.step is None
 
 
+def levels_as_stored(x: Coded) -> Array | None:
+    """The codes, if they are at hand and differ from the levels only in their layout."""
+    if x.codes is None or not x.format.native or x.scale.zero_point is not None:
+        return None
+    return x.codes if x.codes.dtype == x.levels.dtype else None
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -127,11 +134,9 @@ def _fits_float16(x: Operand) -> bool:
 
 def _read_from_codes(x: Operand) -> Operand:
     """`x`, whose levels are a view of any 8-bit codes. A kernel then need not write both."""
-    if not (isinstance(x, Coded) and x.codes is not None and x.format.native):
+    if not isinstance(x, Coded) or (codes := levels_as_stored(x)) is None:
         return x
-    if x.codes.dtype != x.levels.dtype or x.scale.zero_point is not None:
-        return x
-    return dataclasses.replace(x, levels=unpack_codes(x.codes, x.format, x.groups))
+    return dataclasses.replace(x, levels=unpack_codes(codes, x.format, x.groups))
 
 
 def make_job(

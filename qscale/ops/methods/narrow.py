@@ -13,7 +13,7 @@ from qscale.numerics.groups import ceil_divide, is_known
 from qscale.numerics.qarray import Coded
 from qscale.ops import cpu
 from qscale.ops.bilinear import Pass, Tensor
-from qscale.ops.methods.job import Job
+from qscale.ops.methods.job import Job, levels_as_stored
 from qscale.ops.primitives import Conv, is_default_precision
 
 # Levels reach 128 in magnitude, so a longer sum could wrap an int32.
@@ -38,10 +38,10 @@ class _Levels(NamedTuple):
 
 def _as_stored(x: Coded, tensor: Tensor) -> _Levels:
     """The levels in the layout that they have in memory. A transpose can cost the fast GEMM."""
-    if x.codes is None or x.codes.dtype != x.levels.dtype or x.scale.zero_point is not None:
+    if (codes := levels_as_stored(x)) is None:
         return _Levels(x.levels, tensor.labels)
     order = [*(a for a in range(len(x.shape)) if a not in x.groups.axes), *x.groups.axes]
-    codes = x.codes.reshape([tensor.shape[a] for a in order])
+    codes = codes.reshape([tensor.shape[a] for a in order])
     return _Levels(codes, tuple(tensor.labels[a] for a in order))
 
 

@@ -70,10 +70,10 @@ def _dot(x: Array, kernel: Array) -> Array:
     )
     if kernel.shape[INNER] > 1:
         return dot(x, kernel)
-    matrix = kernel[..., 0]  # With that axis left on, XLA would transpose it.
+    columns = kernel[..., 0]  # With that axis left on, XLA would transpose it.
     if len(x) > _MOST_ROWS_ON_THE_RIGHT:
-        return dot(x, matrix)[..., None]
-    return lax.optimization_barrier(dot(matrix, x)).T[..., None]  # Or XLA would swap them back.
+        return dot(x, columns)[..., None]
+    return lax.optimization_barrier(dot(columns, x)).T[..., None]  # Or XLA would swap them back.
 
 
 def _in_memory(x: Array, kernel: Columns) -> Array:
